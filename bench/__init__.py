@@ -1,0 +1,1 @@
+"""Benchmarks of jaxrkhs beside other libraries. See `python -m bench --help`."""

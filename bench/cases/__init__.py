@@ -1,0 +1,6 @@
+"""The cases, one module a family."""
+
+from bench.cases import descent, losses, pairwise, ridge, selection, transforms, uses
+
+FAMILIES = (pairwise, ridge, descent, losses, selection, uses, transforms)
+CASES = [case for family in FAMILIES for case in family.CASES]
