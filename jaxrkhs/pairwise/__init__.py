@@ -1,0 +1,35 @@
+"""Kernel values for many pairs of points: the one place that knows tiles, precision and devices.
+
+`gram`, `diagonal`, `matvec` and `check_kernel` are public. The layers above call `admit` and
+`embed` once, and then work with `matrix`, `matrix_diagonal` and `product`.
+"""
+
+from .embedding import Embedded, Points, admit, cost, count, embed, take
+from .forms import Tiler, with_best_form
+from .matrices import matrix, matrix_diagonal
+from .products import product, stored_product
+from .public import check_kernel, diagonal, gram, matvec
+from .tiles import even_size, join, split
+
+__all__ = [
+    "Embedded",
+    "Points",
+    "Tiler",
+    "admit",
+    "check_kernel",
+    "cost",
+    "count",
+    "diagonal",
+    "embed",
+    "even_size",
+    "gram",
+    "join",
+    "matrix",
+    "matrix_diagonal",
+    "matvec",
+    "product",
+    "split",
+    "stored_product",
+    "take",
+    "with_best_form",
+]

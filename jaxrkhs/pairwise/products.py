@@ -1,0 +1,115 @@
+"""K(x, z) v, tile by tile."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..tracing import Device, deferred
+from .embedding import Embedded, Points, count, take
+from .forms import Tiler, with_best_form
+from .matrices import matrix
+from .tiles import each, even_size, join, scan, split
+
+# Tiles, by platform. A CPU's stay in its cache; an accelerator's must keep all its cores busy.
+_SIDE = {"cpu": 1024, "gpu": 8192, "tpu": 4096}
+
+
+def product(
+    kernel: Embedded, x: Points, z: Points | None, v: Float[Array, "m ..."], careful: Any = True
+) -> Float[Array, "n ..."]:
+    """K(x, z) v, for one column or several. `z=None` is x, and makes use of the symmetry.
+
+    An iteration that checks its own result may pass `careful=False` for its steps: the kernel
+    values keep their accuracy, but nothing more is spent where K v cancels.
+    """
+    v = jnp.asarray(v, kernel.dtype)
+    if count(x) == 0 or v.size == 0:
+        return jnp.zeros((count(x), *v.shape[1:]), v.dtype)
+    result = _product(kernel, x, z, v.reshape(len(v), -1), careful)
+    return result.reshape(count(x), *v.shape[1:])
+
+
+def _fold(mapped: Any, kernel: Embedded, x: Points, z: Points, v: Array, careful: Any) -> Any:
+    """A batch of x is more rows, and a batch of v is more columns."""
+    which = [any(jax.tree.leaves(tree)) for tree in mapped]
+    if which == [False, False, False, True, False]:
+        return jnp.moveaxis(product(kernel, x, z, jnp.moveaxis(v, 0, 1), careful), 1, 0)
+    if which == [False, True, False, False, False] and all(jax.tree.leaves(mapped[1])):
+        if z is not None:
+            size, n = jax.tree.leaves(x)[0].shape[:2]
+            rows = product(kernel, join(x, size * n), z, v, careful)
+            return rows.reshape(size, n, v.shape[1])
+    return None
+
+
+@deferred(lambda kernel, x, z, v, careful: count(x) * (len(v) + v.shape[1]), _fold)
+def _product(
+    device: Device, kernel: Embedded, x: Points, z: Points | None, v: Array, careful: Any
+) -> Array:
+    n, side = count(x), _SIDE[device.platform]
+    symmetric = z is None and n > 2 * side and not device.differentiated
+    z = x if z is None else z
+
+    def compute(tiler: Tiler) -> Array:
+        largest = tiler.largest_tile(x)
+        if symmetric:
+            size = even_size(n, min(side, largest or side))
+            rows, columns = split((tiler.rows(x), tiler.columns(x)), size)
+            return _symmetric(lambda _, i, j: tiler.tile(take(rows, i), take(columns, j)), size, v)
+        most = side // 2 if device.differentiated else 2 * side
+        height = even_size(n, min(most, largest or most))
+        width = even_size(len(v), largest or max(side, side * side // 2 // height))
+        tiles = split(tiler.columns(z), width), split(v, width, fill="constant")
+
+        def strip(points: Points) -> Array:
+            rows = tiler.rows(points)
+
+            def add(total: Array, tile: tuple[Any, Array]) -> tuple[Array, None]:
+                return total + _times(tiler.tile(rows, tile[0]), tile[1]), None
+
+            return scan(add, jnp.zeros((height, v.shape[1]), device.wide), tiles)[0].astype(v.dtype)
+
+        return join(each(strip, split(x, height)), n)
+
+    return with_best_form(device, kernel, n, z, compute, v=v, careful=careful)
+
+
+def stored_product(device: Device, kernel: Embedded, x: Points) -> Callable[[Array], Array]:
+    """v ↦ K(x, x) v, from the lower half of K, which is computed now and kept in memory."""
+    size = even_size(count(x), _SIDE[device.platform])
+    points = split(x, size)
+    tiles = lax.map(
+        lambda pair: matrix(kernel, take(points, pair[0]), take(points, pair[1])),
+        _pairs(count(points)),
+    )
+    return lambda v: _symmetric(lambda place, i, j: tiles[place], size, v.astype(kernel.dtype))
+
+
+def _times(tile: Array, v: Array) -> Array:
+    # One column as a sum fuses with the making of the tile, which then never reaches memory.
+    return jnp.sum(tile * v.T, axis=1, keepdims=True) if v.shape[1] == 1 else tile @ v
+
+
+def _pairs(tiles: int) -> tuple[Array, Array]:
+    i, j = np.tril_indices(tiles)
+    return jnp.asarray(i, jnp.int32), jnp.asarray(j, jnp.int32)
+
+
+def _symmetric(tile: Callable[[Array, Array, Array], Array], size: int, v: Array) -> Array:
+    """K v, where each tile below the diagonal also serves for its mirror image."""
+    parts = split(v, size, fill="constant")
+    rows, columns = _pairs(len(parts))
+
+    def add(total: Array, pair: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        _, i, j = pair
+        values = lax.optimization_barrier(tile(*pair))  # Made once, for both products.
+        mirrored = jnp.where(i == j, 0, (parts[i].T @ values).T)
+        return total.at[i].add(values @ parts[j]).at[j].add(mirrored), None
+
+    total, _ = lax.scan(add, jnp.zeros_like(parts), (jnp.arange(len(rows)), rows, columns))
+    return join(total, len(v))
