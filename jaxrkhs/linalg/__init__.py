@@ -1,0 +1,19 @@
+"""Linear algebra on kernel matrices. All of it runs inside deferred functions."""
+
+from .cg import Iterate, conjugate_gradients
+from .cholesky import Triangle, cholesky, dense_blocks, tile_size
+from .lowrank import LowRank, pivoted_cholesky
+from .system import Curvature, System
+
+__all__ = [
+    "Curvature",
+    "Iterate",
+    "LowRank",
+    "System",
+    "Triangle",
+    "cholesky",
+    "conjugate_gradients",
+    "dense_blocks",
+    "pivoted_cholesky",
+    "tile_size",
+]

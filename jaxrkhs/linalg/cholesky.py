@@ -1,0 +1,156 @@
+"""The Cholesky factorisation A = L Lᵀ in tiles, of which only the lower half is ever stored.
+
+LAPACK sees single tiles only: given a whole large matrix, OpenBLAS kills the process. The rest is
+matrix products, in loops, so the program's size does not grow with the matrix.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.lax.linalg import triangular_solve
+from jaxtyping import Array, Float
+
+from ..pairwise import even_size, join, split
+from ..tracing import Device
+
+Blocks = Callable[[Array, Array], Array]
+"""(i, j) ↦ that tile of a matrix, for i ≥ j. What lies beyond the last row is ignored."""
+
+_WHOLE = {"cpu": 768, "gpu": 8192, "tpu": 2048}  # The largest matrix that is a single tile.
+_LARGEST_TILE = {"cpu": 1280, "gpu": 4096, "tpu": 2048}
+_TILES = 8  # Fewer a side would waste work on the upper halves of the diagonal tiles.
+_JITTER_GROWTH = 10.0
+_LARGEST_JITTER = 1e-2  # A matrix that needs more is not positive semi-definite.
+
+
+def tile_size(device: Device, n: int) -> int:
+    whole, largest = _WHOLE[device.platform], _LARGEST_TILE[device.platform]
+    return n if n <= whole else even_size(n, int(np.clip(n // _TILES + 16, whole // 2, largest)))
+
+
+def dense_blocks(matrix: Float[Array, "n n"], size: int) -> Blocks:
+    """The tiles of a matrix that is in memory."""
+    padded = jnp.pad(matrix, (0, -len(matrix) % size))
+    return lambda i, j: lax.dynamic_slice(padded, (i * size, j * size), (size, size))
+
+
+def place(i: Any, j: Any) -> Any:
+    """Where tile (i, j) lies in `Triangle.tiles`."""
+    return i * (i + 1) // 2 + j
+
+
+class Triangle(eqx.Module):
+    """The factor L of A + jitter · diag(A), padded with the identity to whole tiles.
+
+    Of several tiles, those on the diagonal are stored inverted, so that a solve is all products.
+    `logdet` is NaN if the factorisation broke down.
+    """
+
+    tiles: Float[Array, "pairs size size"]
+    logdet: Float[Array, ""]
+    jitter: Float[Array, ""]
+
+    def forward(self, v: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """L⁻¹ v."""
+        return self._substitute(v, transposed=False)
+
+    def backward(self, v: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """L⁻ᵀ v."""
+        return self._substitute(v, transposed=True)
+
+    def solve(self, v: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """(L Lᵀ)⁻¹ v."""
+        return self.backward(self.forward(v))
+
+    def _substitute(self, v: Array, transposed: bool) -> Array:
+        v = v.astype(self.tiles.dtype)
+        if len(self.tiles) == 1:
+            return triangular_solve(
+                self.tiles[0], v, left_side=True, lower=True, transpose_a=transposed
+            )
+
+        def step(parts: Array, item: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            tile, i, j = item
+            target, term = (j, (parts[i].T @ tile).T) if transposed else (i, tile @ parts[j])
+            return parts.at[target].set(jnp.where(i == j, term, parts[target] - term)), None
+
+        parts = split(v, self.tiles.shape[1], fill="constant")
+        items = self.tiles, *map(jnp.asarray, np.tril_indices(len(parts)))
+        return join(lax.scan(step, parts, items, reverse=transposed)[0], len(v))
+
+
+def cholesky(blocks: Blocks, n: int, size: int, dtype: Any, jitter: Any = 0.0) -> Triangle:
+    """Factorise an n × n matrix that `blocks` gives tile by tile. Time n³/3, memory n²/2.
+
+    Where rounding makes it indefinite, `jitter` grows to the smallest that works; with
+    `jitter=None` there is one attempt, on the matrix itself. Nothing differentiates through this.
+    """
+    side = -(-n // size)
+
+    def attempt(tiles: Array, jitter: Array) -> Triangle:
+        def load(i: Array, j: Array) -> Array:
+            rows, columns = i * size + jnp.arange(size), j * size + jnp.arange(size)
+            eye = rows[:, None] == columns[None, :]
+            inside = (rows < n)[:, None] & (columns < n)[None, :]
+            tile = blocks(i, j).astype(dtype)
+            return jnp.where(inside, jnp.where(eye, tile + jitter * tile, tile), eye)
+
+        if side == 1:
+            lower, logdet = _factorise_tile(load(jnp.int32(0), jnp.int32(0)))
+            return Triangle(lower[None], logdet, jitter)
+        return Triangle(*_factorise(load, tiles, side), jitter)
+
+    tiles, zero = jnp.empty((place(side, 0), size, size), dtype), jnp.zeros((), dtype)
+    if jitter is None:
+        return attempt(tiles, zero)
+
+    def retry(carry: tuple[Triangle, Array]) -> tuple[Triangle, Array]:
+        last, jitter = carry
+        larger = jnp.maximum(_JITTER_GROWTH * jitter, _JITTER_GROWTH * jnp.finfo(dtype).eps)
+        return attempt(last.tiles, jitter), larger
+
+    def failed(carry: tuple[Triangle, Array]) -> Array:
+        return jnp.isnan(carry[0].logdet) & (carry[1] <= _LARGEST_JITTER)
+
+    start = Triangle(tiles, zero + jnp.nan, zero), jnp.asarray(jitter, dtype)
+    return lax.while_loop(failed, retry, start)[0]
+
+
+def _factorise_tile(tile: Array) -> tuple[Array, Array]:
+    lower = lax.linalg.cholesky(tile, symmetrize_input=False)
+    logdet = 2 * jnp.sum(jnp.log(jnp.diagonal(lower)))
+    return lower, jnp.where(jnp.isfinite(logdet), logdet, jnp.nan)
+
+
+def _factorise(load: Blocks, tiles: Array, side: int) -> tuple[Array, Array]:
+    """Column by column: Lᵢⱼ Lⱼⱼᵀ = Aᵢⱼ − Σₖ Lᵢₖ Lⱼₖᵀ."""
+
+    def column(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        j, tiles, logdet = carry
+
+        def update(i: Array, tiles: Array) -> Array:
+            def subtract(k: Array, rest: Array) -> Array:
+                return rest - tiles[place(i, k)] @ tiles[place(j, k)].T
+
+            return tiles.at[place(i, j)].set(lax.fori_loop(0, j, subtract, load(i, j)))
+
+        tiles = lax.fori_loop(j, side, update, tiles)
+        lower, more = _factorise_tile(tiles[place(j, j)])
+        # Divided by Lⱼⱼᵀ like the tiles below it, the identity becomes the transposed inverse.
+        tiles = tiles.at[place(j, j)].set(jnp.eye(len(lower), dtype=lower.dtype))
+
+        def divide(i: Array, tiles: Array) -> Array:
+            # Transposed, a tile is already in LAPACK's column order.
+            tile = triangular_solve(lower, tiles[place(i, j)].T, left_side=True, lower=True).T
+            return tiles.at[place(i, j)].set(tile)
+
+        tiles = lax.fori_loop(j, side, divide, tiles)
+        inverse = lax.optimization_barrier(tiles[place(j, j)].T)
+        return j + 1, tiles.at[place(j, j)].set(inverse), logdet + more
+
+    start = jnp.int32(0), tiles, jnp.zeros((), tiles.dtype)
+    return lax.while_loop(lambda c: (c[0] < side) & ~jnp.isnan(c[2]), column, start)[1:]
