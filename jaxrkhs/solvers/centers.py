@@ -1,0 +1,121 @@
+"""Ridge regression in the span of centres: (Φᵀ W Φ + reg) u = Φᵀ W y, one pass a step."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from .. import checks
+from ..linalg import Curvature, conjugate_gradients
+from ..tracing import Device, deferred
+from .exact import MAX_STEPS, derivative_residual, magnitude
+from .problem import Outcome, Point, Problem, Settings, allowance, relative_gap, share
+from .ridge import Report, Targets
+from .span import Span
+
+# By default the steps go on until the typical prediction is this many times inside the allowance.
+_MARGIN = 4
+
+
+def hessian(span: Span, curvature: Curvature, reg: Array) -> Callable[[Array, Array], Array]:
+    """(u, careful) ↦ (Φᵀ W Φ + reg) u. With care, for the coefficients as they will be returned."""
+
+    def apply(u: Array, careful: Any) -> Array:
+        point = jax.tree.map(lambda x: x.astype(span.kernel.dtype), span.point(u))
+
+        def image(precise: bool) -> Array:
+            return span.sweep(point, lambda p, rows: rows.times(p), curvature, precise)[0]
+
+        if careful is False or span.kernel.dtype == span.device.wide:
+            return image(False) + reg[None] * span.penalised(u)
+        return lax.cond(careful, lambda: image(True), lambda: image(False)) + reg[
+            None
+        ] * span.penalised(u)
+
+    return apply
+
+
+def preconditioner(span: Span, curvature: Curvature, reg: Array, key: Array) -> Callable:
+    """u ↦ an estimate of the Hessian's inverse times u, for each output on its own."""
+    weights = jnp.diagonal(curvature.matrices(), axis1=1, axis2=2).T
+    if len(weights) == len(reg) == 1:
+        return span.preconditioner(weights[0], reg[0], key).solve
+    k = max(len(weights), len(reg))
+    triangles = lax.map(
+        lambda c: span.preconditioner(weights[c % len(weights)], reg[c % len(reg)], key),
+        jnp.arange(k),
+    )
+    return lambda u: lax.map(lambda pair: pair[0].solve(pair[1][:, None])[:, 0], (triangles, u.T)).T
+
+
+@deferred(lambda problem, settings: problem.footprint)
+def solve_ridge(device: Device, problem: Problem, settings: Settings) -> Outcome:
+    span, targets = Span.of(device, problem), Targets.of(problem, device.wide)
+    dtype, weights = problem.kernel.dtype, problem.weights.astype(device.wide)[:, None]
+    curvature, mass = Curvature(weights), weights.sum()
+    nothing = span.point(jnp.zeros((span.size, 1), device.wide))
+    sums, _ = span.sweep(
+        nothing, lambda _, rows: rows, jnp.hstack([weights * targets.values, weights]), True
+    )
+    rhs, mean_feature = sums[:, :-1], sums[:, -1:] / mass
+    squares = jnp.sum(weights * targets.values**2, axis=0)
+
+    def report(u: Array, residual: Array, preconditioned: Array) -> Report:
+        # J − J* is ½ residualᵀ H⁻¹ residual, and at least half the squared error of the
+        # predictions. The preconditioner stands in for H, which makes it an estimate.
+        gap = jnp.abs(jnp.sum(residual * preconditioned, axis=0)) / 2
+        objective = (squares - jnp.sum(u * (rhs + residual), axis=0)) / 2
+        square = jnp.sum(u * (rhs - residual - problem.reg[None] * span.penalised(u)), axis=0)
+        variance = square / mass - jnp.sum(mean_feature * u, axis=0) ** 2
+        off = share(jnp.sqrt(2 * gap / mass), allowance(variance, squares / mass, dtype))
+        error = relative_gap(gap, objective, squares / 2, dtype)
+        return Report(objective, error, _MARGIN * off, off).under(settings.tol)
+
+    def judge(*state: Array) -> tuple[Array, Array]:
+        found = report(*state)
+        return found.excess, found.error
+
+    start = settings.start
+    if start is not None:
+        b = (start.intercept - targets.level[0]) / targets.unit[0]
+        start = span.weights(Point(start.coefficients / targets.unit, b))
+    precondition = preconditioner(span, curvature, problem.reg, checks.wrap_key(settings.key))
+    (u, residual, _), steps, broke = conjugate_gradients(
+        hessian(span, curvature, problem.reg), precondition, rhs, judge, settings.max_steps,
+        start=start, label=settings.label,
+    )  # fmt: skip
+    final = report(u, residual, precondition(residual))
+    return targets.outcome(problem, span.point(u), final, steps, broke)
+
+
+@deferred(lambda problem, *_: problem.footprint)
+def solve_hessian(
+    device: Device, problem: Problem, curvature: Curvature, rhs: Point, key: Array
+) -> Point:
+    """The Hessian of J in (α, b), inverted on `rhs`, as accurately as a derivative needs; or NaN."""
+    span, dtype = Span.of(device, problem), problem.kernel.dtype
+    span = dataclasses.replace(span, kernel=dataclasses.replace(span.kernel, dtype=device.wide))
+    coupled, (aim, usable) = curvature.vectors is not None, derivative_residual(dtype)
+    pulled = span.pull(*rhs)
+    unit = magnitude(pulled.reshape(-1, 1) if coupled else pulled)
+    precondition = preconditioner(span, curvature, problem.reg, checks.wrap_key(key))
+
+    def size(u: Array, preconditioned: Array) -> Array:
+        return jnp.abs(jnp.sum(u * preconditioned, axis=None if coupled else 0)).reshape(-1) ** 0.5
+
+    whole = size(pulled / unit, precondition(pulled / unit))
+
+    def judge(_: Array, residual: Array, preconditioned: Array) -> tuple[Array, Array]:
+        error = share(size(residual, preconditioned), whole)
+        return error / aim, error
+
+    (u, _, excess), _, _ = conjugate_gradients(
+        hessian(span, curvature, problem.reg), precondition, pulled / unit, judge, MAX_STEPS,
+        coupled=coupled,
+    )  # fmt: skip
+    point = span.point(u * jnp.where(excess[None] <= usable, unit, jnp.nan))
+    return Point(*(x.astype(dtype) for x in point))

@@ -1,0 +1,249 @@
+"""Functional gradient descent, f ← f − η∇L, for a functional of f's values at its centres.
+
+A function travels as its coefficients α and its values K α. The gradient's coefficients follow
+from those with no further pass over K, so a step costs one pass, however many terms L has.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array
+
+from ..iteration import iterate
+
+_TRIALS = 40  # The most points that a line search tries.
+_FLAT = 0.01  # It ends where the slope has fallen to this share.
+_LEAST_GAIN = 0.7  # A restart that gains less has met rounding.
+
+
+class Vector(NamedTuple):
+    """A function on fixed centres: its coefficients, and its values there."""
+
+    coefficients: Array
+    values: Array
+
+    def plus(self, t: Any, other: "Vector") -> "Vector":
+        return Vector(self.coefficients + t * other.coefficients, self.values + t * other.values)
+
+
+Gradient = Callable[[Vector], tuple[Array, Array]]
+"""f ↦ L[f] and the coefficients of ∇L."""
+
+
+def update(
+    optimizer: Callable[..., Any], coefficients: Any, gradient: Any, state: Any, value: Array
+) -> tuple[Any, Any]:
+    """One optax update on coefficients. For `optax.sgd(η)` it is f ← f − η∇L."""
+    updates, state = optimizer(gradient, state, coefficients, value)
+    return optax.apply_updates(coefficients, updates), state
+
+
+def as_update(optimizer: Any) -> Callable[..., Any]:
+    """An optax optimizer as the function that `update` takes."""
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(
+            f"optimizer must come from optax, such as optax.sgd(0.1), not {optimizer!r}."
+        )
+
+    def apply(gradient: Any, state: Any, coefficients: Any, value: Array) -> Any:
+        try:
+            extended = optax.with_extra_args_support(optimizer)
+            return extended.update(gradient, state, coefficients, value=value)
+        except TypeError as error:
+            if "value_fn" not in str(error):
+                raise
+            raise TypeError(
+                "optax's L-BFGS and line searches measure slopes in the Euclidean inner product, "
+                "which is wrong for a functional gradient. descend with no optimizer searches in "
+                "the right one."
+            ) from None
+
+    return apply
+
+
+class Run(NamedTuple):
+    """The state of a descent."""
+
+    f: Vector
+    value: Array
+    gradient: Array
+    memory: Any
+    history: Array
+    steps: Array
+    error: Array
+    done: Array
+
+
+def length(coefficients: Array, values: Array) -> Array:
+    """‖g‖, in a unit in which its square cannot overflow."""
+    unit = jnp.max(jnp.abs(coefficients), initial=jnp.finfo(values.dtype).tiny)
+    return lax.stop_gradient(
+        unit * jnp.sqrt(jnp.abs(jnp.sum(coefficients / unit * (values / unit))))
+    )
+
+
+class Descender(NamedTuple):
+    """What both kinds of descent share. `scale` is the norm that `error` is relative to."""
+
+    gradient: Gradient
+    times_kernel: Callable[[Array], Array]
+    scale: Array
+    tol: Any
+    max_steps: int
+    label: str | None = None
+    reversible: bool = False
+
+    def start(self, f: Vector, memory: Any) -> Run:
+        value, gradient = self.gradient(f)
+        history = jnp.full(self.max_steps + 1, jnp.nan, value.dtype).at[0].set(value)
+        error, done = jnp.ones_like(value), jnp.array(False)
+        return Run(f, value, gradient, memory, history, jnp.int32(0), error, done)
+
+    def relative(self, gradient: Array, values: Array) -> Array:
+        size = length(gradient, values)
+        return jnp.where(size == 0, 0, size / self.scale)
+
+    def moved(self, run: Run, f: Vector, memory: Any) -> Run:
+        value, gradient = self.gradient(f)
+        history = run.history.at[run.steps + 1].set(value, mode="drop")
+        return Run(f, value, gradient, memory, history, run.steps + 1, run.error, run.done)
+
+    def loop(self, step: Callable[[Run], Run], run: Run, calls: int) -> Run:
+        reversible = calls if self.reversible else None
+        return iterate(step, run, self.max_steps, self.label, reversible=reversible)
+
+    def with_optimizer(self, f: Vector, optimizer: Any, state: Any, watch: bool) -> Run:
+        """Steps of an optax optimizer. Unless told to `watch` the error, it takes them all."""
+
+        def step(run: Run) -> Run:
+            alpha, state = update(
+                optimizer, run.f.coefficients, run.gradient, run.memory, run.value
+            )
+            if not watch:
+                run = self.moved(run, Vector(alpha, self.times_kernel(alpha)), state)
+                return run._replace(done=run.steps >= self.max_steps)
+            # The pass for the next function also gives the norm of this one's gradient.
+            both = self.times_kernel(jnp.stack([alpha, run.gradient], axis=-1))
+            run = run._replace(error=self.relative(run.gradient, both[..., 1]))
+            done = ~(run.error > self.tol) | jnp.isinf(run.error) | (run.steps >= self.max_steps)
+            new = self.moved(run, Vector(alpha, both[..., 0]), state)
+            return _select(done, run, new)._replace(done=done)
+
+        run = self.start(f, state)
+        if watch:
+            return self.loop(step, run, self.max_steps + 1)
+        run = self.loop(step, run, self.max_steps) if self.max_steps else run
+        return run._replace(error=self.relative(run.gradient, self.times_kernel(run.gradient)))
+
+    def conjugate(self, f: Vector) -> Run:
+        """Nonlinear conjugate gradients in the inner product of the space, with line searches.
+
+        Along a direction whose values are known a search costs no pass. The values of f drift as
+        steps add up, so they are recomputed before the run may end.
+        """
+
+        def step(run: Run) -> Run:
+            direction, last, t, stale, refresh, best = run.memory
+            image = self.times_kernel(jnp.where(refresh, run.f.coefficients, run.gradient))
+
+            def refreshed() -> Run:
+                f = run.f._replace(values=image)
+                value, gradient = self.gradient(f)
+                history = run.history.at[run.steps].set(value)
+                memory = (
+                    direction,
+                    jax.tree.map(jnp.zeros_like, last),
+                    t,
+                    stale & False,
+                    ~refresh,
+                    best,
+                )
+                return run._replace(
+                    f=f, value=value, gradient=gradient, history=history, memory=memory
+                )
+
+            def stepped() -> Run:
+                g, error = Vector(run.gradient, image), self.relative(run.gradient, image)
+                # Polak and Ribière's turn, and none at all where it would not lead downhill.
+                before = jnp.sum(last.coefficients * last.values)
+                turn = jnp.sum((g.coefficients - last.coefficients) * g.values) / _nonzero(before)
+                turn = jnp.where(before > 0, jnp.maximum(turn, 0), 0)
+                along = turn * jnp.sum(g.coefficients * direction.values)
+                turn = jnp.where(along < 0.9 * jnp.sum(g.coefficients * g.values), turn, 0)
+                way = Vector(-g.coefficients, -g.values).plus(turn, direction)
+                size = _line_search(self.gradient, run.f, way, run.gradient, t)
+
+                watching = self.tol > 0
+                reached = watching & (error <= jnp.where(stale, 0.5, 1) * self.tol)
+                stuck = watching & ((size == 0) | (~stale & (error > _LEAST_GAIN * best)))
+                over = reached | stuck | ~jnp.isfinite(error) | (run.steps >= self.max_steps)
+                least = jnp.where(stale | (run.steps == 0), best, error)
+                memory = way, g, jnp.where(size > 0, size, t), stale | True, over, least
+                new = self.moved(run, run.f.plus(size, way), memory)
+                kept = run._replace(memory=(*memory[:3], stale, over, best))
+                return _select(over, kept, new)._replace(error=error, done=over & ~stale)
+
+            return lax.cond(refresh, refreshed, stepped)
+
+        zero, one = jax.tree.map(jnp.zeros_like, f), jnp.ones((), f.values.dtype)
+        memory = zero, zero, 0 * one, jnp.array(False), jnp.array(False), jnp.inf * one
+        return self.loop(step, self.start(f, memory), self.max_steps + 3)
+
+
+def _select(condition: Array, yes: Run, no: Run) -> Run:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def _nonzero(x: Array) -> Array:
+    return jnp.where(x == 0, 1, x)
+
+
+def _line_search(gradient: Gradient, f: Vector, way: Vector, at_start: Array, last: Array) -> Array:
+    """The t at which L[f + t · way] stops falling, or 0 if it does not fall.
+
+    It goes by slopes, which keep their digits near the minimum where values do not.
+    """
+
+    def evaluate(t: Array) -> tuple[Array, Array]:
+        value, g = gradient(f.plus(t, way))
+        return value, jnp.sum(g * way.values)
+
+    def bend(t: Array) -> tuple[Array, Array, Array]:
+        (value, slope), (_, curvature) = jax.jvp(evaluate, (t,), (jnp.ones_like(t),))
+        return value, slope, curvature
+
+    def search() -> Array:
+        first = jnp.sum(at_start * way.values)
+        level, _, curvature = bend(jnp.zeros_like(first))
+        fallback = jnp.where(last > 0, last, 1 / _nonzero(length(*way)))
+        guess = jnp.where((curvature > 0) & jnp.isfinite(curvature), -first / curvature, fallback)
+        ceiling = level + jnp.sqrt(jnp.finfo(first.dtype).eps) * jnp.abs(level)
+
+        def attempt(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            trials, t, low, low_slope, high, high_slope, _ = carry
+            value, slope = evaluate(t)
+            sound = value <= ceiling
+            flat = sound & (jnp.abs(slope) <= -_FLAT * first)
+            short = flat | (sound & (slope < 0))
+            low, low_slope = jnp.where(short, t, low), jnp.where(short, slope, low_slope)
+            high, high_slope = jnp.where(short, high, t), jnp.where(short, high_slope, slope)
+            secant = jnp.where(high_slope > 0, low_slope / (low_slope - high_slope), 0.1)
+            inside = low + jnp.clip(secant, 0.1, 0.9) * (high - low)
+            t = jnp.where(jnp.isinf(high), 4 * t, inside)
+            return trials + 1, t, low, low_slope, high, high_slope, flat
+
+        start = jnp.int32(0), guess, 0 * first, first, jnp.inf + 0 * first, first, ~(first < 0)
+        return lax.while_loop(lambda c: ~c[-1] & (c[0] < _TRIALS), attempt, start)[2]
+
+    # The search has no derivative. The root that it finds has, as one step of Newton's method.
+    t = lax.stop_gradient(search())
+    _, slope, curvature = bend(t)
+    curvature = lax.stop_gradient(curvature)
+    usable = (curvature > 0) & (t > 0) & jnp.isfinite(curvature)
+    return t - jnp.where(usable, slope - lax.stop_gradient(slope), 0) / jnp.where(
+        usable, curvature, 1
+    )

@@ -1,0 +1,183 @@
+"""The span of m centres as a feature space, in memory of order n + m².
+
+With K(centers, centers) = T Tᵀ, the features Φ = K(x, centers) T⁻ᵀ are orthonormal in the RKHS: the
+function with weights u has coefficients T⁻ᵀ u and norm ‖u‖. An intercept is one more feature,
+the constant, in the last row of u. Everything of size m is kept in the device's widest type.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..linalg import Triangle, cholesky, tile_size
+from ..linalg.cholesky import place
+from ..pairwise import (
+    Embedded,
+    Points,
+    Tiler,
+    count,
+    even_size,
+    join,
+    product,
+    split,
+    take,
+    with_best_form,
+)
+from ..space.projection import factorise_span
+from ..tracing import Device
+from .problem import Point, Problem
+
+# The sketch has this many rows a centre, the more the costlier a pass is beside m³.
+_SKETCH_ROWS = (2, 8)
+_SKETCH_BALANCE = 24
+_SMALLEST_SKETCH = 4096
+
+
+class Span(eqx.Module):
+    kernel: Embedded
+    x: Points
+    centers: Points
+    triangle: Triangle
+    intercept: bool = eqx.field(static=True)
+    device: Device = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, device: Device, problem: Problem) -> "Span":
+        _, triangle = factorise_span(device, problem.kernel, problem.centers)
+        return cls(problem.kernel, problem.x, problem.centers, triangle, problem.intercept, device)
+
+    @property
+    def size(self) -> int:
+        return count(self.centers) + self.intercept
+
+    def penalised(self, u: Array) -> Array:
+        """`u` without its intercept, which is the gradient of ½‖f‖²."""
+        return u.at[-1].set(0) if self.intercept else u
+
+    def point(self, u: Array) -> Point:
+        b = u[-1] if self.intercept else jnp.zeros_like(u[0])
+        return Point(self.triangle.backward(u[: count(self.centers)]), b)
+
+    def weights(self, point: Point) -> Array:
+        """The inverse of `point`: u = Tᵀ α, by way of T⁻¹ K α."""
+        wide = dataclasses.replace(self.kernel, dtype=self.device.wide)
+        return self.pull(product(wide, self.centers, None, point.coefficients), point.intercept)
+
+    def pull(self, at_centers: Array, total: Array) -> Array:
+        """Φᵀ g from K(centers, x) g and Σ g."""
+        u = self.triangle.forward(at_centers)
+        return jnp.vstack([u, total[None].astype(u.dtype)]) if self.intercept else u
+
+    def _blocks(self, precise: bool, body: Callable[..., Any]) -> Any:
+        """`body(tile, height, dtype)`, where `tile(points)` is K(points, centers)."""
+        kernel = (
+            dataclasses.replace(self.kernel, dtype=self.device.wide) if precise else self.kernel
+        )
+        n, m = count(self.x), count(self.centers)
+
+        def run(tiler: Tiler) -> Any:
+            largest = tiler.largest_tile(self.x)
+            columns = split(tiler.columns(self.centers), even_size(m, largest or m))
+
+            def tile(points: Points) -> Array:
+                rows = tiler.rows(points)
+                if count(columns) == 1:
+                    return lax.optimization_barrier(tiler.tile(rows, take(columns, 0)))
+                return join(lax.map(lambda part: tiler.tile(rows, part).T, columns), m).T
+
+            return body(tile, self._height(largest), kernel.dtype)
+
+        return with_best_form(self.device, kernel, n, self.centers, run, precise=True)
+
+    def _height(self, largest: int | None) -> int:
+        most = max(self.device.workspace // count(self.centers), 16)
+        return even_size(count(self.x), min(most, largest or most))
+
+    def sweep(
+        self, point: Point, middle: Callable[[Array, Any], Array], data: Any, precise: bool
+    ) -> tuple[Array, Float[Array, "n k"]]:
+        """Φᵀ middle(predictions, data), and the predictions, from one pass over K(x, centers).
+
+        `middle` sees a block of rows, and must give 0 where `data` is 0. A `precise` pass is in
+        the widest type; in float32 the rounding of K would drown the weak directions of a gradient.
+        """
+
+        def body(tile: Callable[[Points], Array], height: int, dtype: Any) -> Any:
+            alpha, b = (x.astype(dtype) for x in point)
+
+            def step(sums: tuple[Array, Array], block: tuple[Points, Any]) -> Any:
+                values = tile(block[0])
+                predictions = values @ alpha + b[None]
+                g = middle(predictions, block[1]).astype(dtype)
+                return (sums[0] + (g.T @ values).T, sums[1] + g.sum(axis=0)), predictions
+
+            blocks = split(self.x, height), split(data, height, fill="constant")
+            k = jax.eval_shape(
+                middle, jnp.zeros((height, len(b)), dtype), take(blocks[1], 0)
+            ).shape[1]
+            zeros = jnp.zeros((len(alpha), k), self.device.wide)
+            sums, predictions = lax.scan(step, (zeros, zeros[0]), blocks)
+            return sums, join(predictions, count(self.x)).astype(self.device.wide)
+
+        sums, predictions = self._blocks(precise, body)
+        return self.pull(*sums), predictions
+
+    def preconditioner(self, weights: Float[Array, " n"], reg: Array, key: Array) -> Triangle:
+        """The Cholesky factor of an estimate of Φᵀ W Φ + reg, from a sketch of all the rows.
+
+        Rows are added up with random signs into a few times m. That keeps every direction to
+        within a constant factor, even one that only a single row sees.
+        """
+        n, m, wide = count(self.x), count(self.centers), self.device.wide
+        wanted = max(int(np.clip(n / m / _SKETCH_BALANCE, *_SKETCH_ROWS) * m), _SMALLEST_SKETCH)
+        flip, shuffle = jax.random.split(key)
+        signs = jnp.sqrt(weights) * jax.random.rademacher(flip, (n,), weights.dtype)
+        size = tile_size(self.device, self.size)
+
+        def body(tile: Callable[[Points], Array], height: int, dtype: Any) -> Array:
+            points, factors = split(self.x, height), split(signs.astype(dtype), height, "constant")
+            slots = min(len(factors), -(-wanted // height))
+            rounds = -(-len(factors) // slots)
+            order = jax.random.permutation(shuffle, rounds * slots).reshape(slots, rounds)
+
+            def slot(members: Array) -> tuple[Array, Array]:
+                def add(sums: tuple[Array, Array], i: Array) -> Any:
+                    factor = jnp.where(i < len(factors), factors[i], 0)
+                    return (
+                        sums[0] + factor[:, None] * tile(take(points, i)),
+                        sums[1] + factor,
+                    ), None
+
+                zeros = jnp.zeros((height, m), dtype)
+                return lax.scan(add, (zeros, zeros[:, 0]), members)[0]
+
+            def accumulate(gram: Array, members: Array) -> tuple[Array, None]:
+                rows, ones = slot(members)
+                features = split(self.pull(rows.T, ones), size, fill="constant")
+
+                def add(p: Array, gram: Array) -> Array:
+                    return gram.at[p].add(features[i[p]] @ features[j[p]].T)
+
+                return lax.fori_loop(0, len(i), add, gram), None
+
+            i, j = map(jnp.asarray, np.tril_indices(-(-self.size // size)))
+            return lax.scan(accumulate, jnp.zeros((len(i), size, size), wide), order)[0]
+
+        gram = self._blocks(False, body)
+        # The shift also covers the intercept, and directions that no row sees when reg is 0.
+        largest = jnp.max(jnp.diagonal(gram[0]))
+        shift = jnp.maximum(reg, jnp.finfo(wide).eps * largest + jnp.finfo(wide).tiny ** 0.5)
+        shifts = jnp.full(self.size, shift)
+        if self.intercept:
+            shifts = shifts.at[-1].set(jnp.finfo(self.kernel.dtype).eps * weights.sum() + 1e-30)
+        shifts = split(shifts, size)
+        return cholesky(
+            lambda i, j: gram[place(i, j)] + (i == j) * jnp.diag(shifts[i]), self.size, size, wide
+        )
