@@ -62,6 +62,9 @@ def _minimiser_jvp(condition: Condition, primals: tuple, tangents: tuple) -> Any
 
     _, (push, rise) = jax.jvp(evaluate, ({i: leaves[i] for i in moving},), (moving,))
     _, jacobian = jax.linearize(lambda s: condition.evaluate(s, parameters, memo)[0], solution)
+    # JAX transposes the solve only if each part of its right-hand side depends on the tangents.
+    nothing = sum(jnp.sum(part.ravel()[:0]) for part in jax.tree.leaves(push))
+    push = jax.tree.map(lambda part: part + nothing, push)
     solve, transposed = condition.invert(*lax.stop_gradient((found[0], parameters, memo)))
     shift = lax.custom_linear_solve(
         jacobian, push, lambda _, v: solve(v), lambda _, v: transposed(v)

@@ -138,11 +138,11 @@ class Probe(Element):
 
 @jax.custom_jvp
 def _nudged(t: Array, h: Array) -> Array:
-    """t·h at t = 0: zero whatever h is, so that no second derivative of L is ever asked for."""
-    return jnp.zeros_like(h)
+    """t·h at t = h = 0. It ignores changes of h, so no second derivative of L is asked for."""
+    return jax.lax.stop_gradient(h)
 
 
 @_nudged.defjvp
 def _nudged_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     t, h = primals
-    return _nudged(t, h), tangents[0] * h
+    return jax.lax.stop_gradient(h), tangents[0] * h
