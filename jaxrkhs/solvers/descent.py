@@ -175,7 +175,7 @@ class Descender(NamedTuple):
                 along = turn * jnp.sum(g.coefficients * direction.values)
                 turn = jnp.where(along < 0.9 * jnp.sum(g.coefficients * g.values), turn, 0)
                 way = Vector(-g.coefficients, -g.values).plus(turn, direction)
-                size = _line_search(self.gradient, run.f, way, run.gradient, t)
+                size = line_search(self.gradient, run.f, way, run.gradient, t)
 
                 watching = self.tol > 0
                 reached = watching & (error <= jnp.where(stale, 0.5, 1) * self.tol)
@@ -202,7 +202,7 @@ def _nonzero(x: Array) -> Array:
     return jnp.where(x == 0, 1, x)
 
 
-def _line_search(gradient: Gradient, f: Vector, way: Vector, at_start: Array, last: Array) -> Array:
+def line_search(gradient: Gradient, f: Vector, way: Vector, at_start: Array, last: Array) -> Array:
     """The t at which L[f + t · way] stops falling, or 0 if it does not fall.
 
     It goes by slopes, which keep their digits near the minimum where values do not.
