@@ -1,5 +1,6 @@
 """What every solver is given, and what it gives back."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -49,13 +50,22 @@ class Problem(eqx.Module):
         """Its second derivative, less any negative part."""
         if self.loss is None:
             return Curvature(self.weights[:, None])
-        hessians = self._weighted(jax.vmap(jax.hessian(self._loss))(*self._rows(predictions)))
-        # A loss that is written without care for large predictions can overflow only there.
-        hessians = jnp.where(jnp.isfinite(hessians), hessians, 0)
+        hessians = self._hessians(predictions)
         if self.outputs == 1:
             return Curvature(jnp.maximum(hessians[:, 0], 0))
         values, vectors = jnp.linalg.eigh(hessians)
         return Curvature(jnp.maximum(values, 0), vectors)
+
+    def stiffness(self, predictions: Float[Array, "n k"]) -> Array:
+        """A bound on the second derivative of the unweighted loss at these predictions."""
+        if self.loss is None:
+            return jnp.ones((), self.kernel.dtype)
+        bounds = jnp.abs(self._hessians(predictions)).sum(axis=2).max(axis=1)
+        return jnp.max(share(bounds, self.weights))
+
+    def with_targets(self, y: Array, weights: Array) -> "Problem":
+        """The same loss, for some of the rows."""
+        return dataclasses.replace(self, y=y, weights=weights)
 
     def system(self, curvature: Curvature) -> System:
         return System(self.kernel, self.x, curvature, self.reg, self.intercept)
@@ -70,6 +80,11 @@ class Problem(eqx.Module):
         if self.loss is None:
             return jnp.sum((prediction - target) ** 2) / 2
         return self.loss(prediction, target)
+
+    def _hessians(self, predictions: Array) -> Float[Array, "n k k"]:
+        hessians = self._weighted(jax.vmap(jax.hessian(self._loss))(*self._rows(predictions)))
+        # A loss that is written without care for large predictions can overflow only there.
+        return jnp.where(jnp.isfinite(hessians), hessians, 0)
 
     def _rows(self, predictions: Array) -> tuple[Array, Array]:
         return predictions.astype(self.kernel.dtype), self.y

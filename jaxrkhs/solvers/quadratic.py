@@ -1,0 +1,267 @@
+"""J around a point, to second order: on all the data, and in the span of centres.
+
+Each model can `read` J and its gradient at a point, and `solve` for Newton's step from there.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .. import checks
+from ..linalg import Curvature, LowRank, Triangle, conjugate_gradients
+from ..pairwise import count, matrix_diagonal, product, take
+from ..tracing import Device
+from .centers import hessian
+from .exact import default_rank, keep_if_faster, low_rank
+from .problem import Point, Problem, share
+from .risk import Line, by_system, centred, is_shift_invariant, objectives, relative_error
+from .span import Span
+
+_INNER_STEPS = 300  # Of conjugate gradients, for one step of Newton's method.
+_LEAST_SIDE = 256  # An inner matrix of this size costs next to nothing.
+_SAMPLED_ROWS = 16  # For each centre, in the preconditioner of one of several outputs.
+_STALE = 1.0  # A preconditioner is rebuilt when log-curvatures have moved this far on average.
+
+Goal = Callable[[Array], Array]
+"""Newton's decrement so far ↦ how much of it may be left unsolved."""
+
+
+class Reading(NamedTuple):
+    """J at a point, from the kernel itself."""
+
+    predictions: Float[Array, "n k"]
+    gradient: Array
+    objective: Array
+    error: Array
+    curvature: Curvature
+    images: Any = None
+
+
+class Step(NamedTuple):
+    direction: Point
+    line: Line
+    solved: Array
+
+
+def newton_rank(problem: Problem) -> int:
+    """Half of ridge's, as each step needs a new inner matrix; and that is rank · k a side."""
+    n, k = count(problem.x), problem.outputs
+    side = max(default_rank(n * k, problem.kernel.dtype) // 2, _LEAST_SIDE)
+    return min(n, max(side // k, 1))
+
+
+def _report(problem: Problem, predictions: Array, squares: Array, gap: Array) -> tuple[Array, ...]:
+    objective = objectives(problem, predictions, squares)
+    return objective.sum(), relative_error(problem, gap, objective)
+
+
+def _verdict(left: Array, goal: Array) -> tuple[Array, Array]:
+    """For `conjugate_gradients`. At their start the goal is 0, and the excess must be finite."""
+    excess = jnp.minimum(share(left, goal), 1e9).reshape(1)
+    return excess, excess
+
+
+def _gap(problem: Problem, squares: Array, total: Array, peak: Array) -> Array:
+    """‖∇J‖² / (2 reg), in which the intercept counts as a constant function."""
+    squares = squares.sum(axis=0) + (peak * total**2 if problem.intercept else 0)
+    return jnp.abs(by_system(problem, share(squares, 2 * problem.reg)[None]))
+
+
+@dataclasses.dataclass(frozen=True)
+class OnRows:
+    """f = Σ αᵢ k(xᵢ, ·). The gradient has the coefficients r = slopes + reg · α."""
+
+    device: Device
+    problem: Problem
+    diagonal: Float[Array, " n"]
+
+    @classmethod
+    def of(cls, device: Device, problem: Problem) -> "OnRows":
+        return cls(device, problem, matrix_diagonal(problem.kernel, problem.x).astype(device.wide))
+
+    def times_kernel(self, v: Array, careful: bool = True) -> Array:
+        return product(self.problem.kernel, self.problem.x, None, v, careful).astype(v.dtype)
+
+    def enter(self, point: Point) -> Point:
+        """A row of weight 0 has no part in the minimiser."""
+        alpha = jnp.where(self.problem.weights[:, None] > 0, point.coefficients, 0)
+        return checks.cast(Point(alpha, point.intercept), self.device.wide)
+
+    def leave(self, point: Point) -> Point:
+        return checks.cast(point, self.problem.kernel.dtype)
+
+    def values(self, point: Point) -> Array:
+        return self.times_kernel(point.coefficients)
+
+    def read(self, point: Point) -> Reading:
+        problem, trace = self.problem, self.diagonal.sum()
+        alpha = self.leave(point).coefficients.astype(self.device.wide)
+        values = self.times_kernel(alpha)
+        predictions = values + point.intercept[None]
+        slopes = problem.slopes(predictions).astype(alpha.dtype)
+        r, curvature = slopes + problem.reg[None] * alpha, problem.curvature(predictions)
+        if problem.loss is None:
+            # With the best b, as for ridge's other solvers; a worse one adds what it costs.
+            weights = problem.weights[:, None]
+            gap = by_system(problem, share(r**2, 2 * weights))
+            gap += jnp.abs(share(slopes.sum(axis=0) ** 2, weights.sum())) * problem.intercept
+            return Reading(predictions, r, *_report(problem, predictions, alpha * values, gap), curvature)
+        # The part of r on rows with next to no curvature, which Newton's method divides by reg.
+        direct = curvature.times(r, 1 / (problem.reg[None] + trace * curvature.values))
+        image, direct_image = jnp.split(self.times_kernel(jnp.hstack([r, direct]), False), 2, 1)
+        gap = _gap(problem, r * image, slopes.sum(axis=0), self.diagonal.max())
+        objective, error = _report(problem, predictions, alpha * values, gap)
+        return Reading(predictions, r, objective, error, curvature, (image, direct, direct_image))
+
+    def prepare(self, key: Array) -> tuple[Callable[..., tuple[Step, Any]], Any]:
+        """`solve(point, reading, goal, memory)`, and the memory to begin with."""
+        system = self.problem.system(Curvature(self.problem.weights[:, None]))
+        low = low_rank(system, newton_rank(self.problem), key)
+        stored = keep_if_faster(self.device, system)
+        return lambda *now: (self._solve(low, stored, *now[:-1]), None), None
+
+    def _solve(self, low: LowRank, stored: Any, point: Point, at: Reading, goal: Goal) -> Step:
+        """(reg + W K) d + W db = −r, with d = −(direct + R β): nothing is divided by W."""
+        (image, direct, direct_image), curvature = at.images, at.curvature
+        system = self.problem.system(curvature)
+        rhs = curvature.root(self.diagonal.sum() * direct - direct_image)
+        precondition, adjust = system.constrained(system.woodbury(self.device, low), rhs)
+        total = jnp.sum(point.coefficients - direct, axis=0)
+
+        def judge(beta: Array, residual: Array, _: Array) -> tuple[Array, Array]:
+            # The step's quadratic model is within ½‖residual‖² of its minimum.
+            decrement = jnp.sqrt(jnp.maximum(jnp.sum(image * (direct + curvature.root(beta))), 0))
+            left = jnp.linalg.norm(system.without_intercept(residual))
+            floor = jnp.finfo(system.kernel.dtype).eps * jnp.linalg.norm(rhs)
+            return _verdict(left, jnp.maximum(goal(decrement), floor))
+
+        (beta, residual, excess), _, _ = conjugate_gradients(
+            lambda beta, _: system.apply(beta, False, stored), precondition, rhs, judge,
+            _INNER_STEPS, start=adjust(jnp.zeros_like(rhs), total), coupled=True, verify=False,
+        )  # fmt: skip
+        d, db = -direct - curvature.root(beta), -system.intercept_of(residual)
+        values = self.times_kernel(d)
+        slopes = at.gradient - system.reg[None] * point.coefficients
+        slope = jnp.sum(at.gradient * values) + slopes.sum(axis=0) @ db
+        line = Line(values + db[None], slope, system.reg[0] * jnp.abs(jnp.sum(d * values)))
+        return Step(Point(d, db), line, excess[0] <= 1)
+
+
+class _Factors(NamedTuple):
+    """One preconditioner an output, and the curvature that they were made for."""
+
+    triangles: Triangle
+    weights: Float[Array, "n k"]
+
+
+@dataclasses.dataclass(frozen=True)
+class OnCenters:
+    """f = Φ u, in the orthonormal features of a `Span`. A point holds u for its coefficients."""
+
+    device: Device
+    problem: Problem
+    diagonal: Float[Array, " m"]
+    span: Span
+
+    @classmethod
+    def of(cls, device: Device, problem: Problem) -> "OnCenters":
+        diagonal = matrix_diagonal(problem.kernel, problem.centers).astype(device.wide)
+        return cls(device, problem, diagonal, Span.of(device, problem))
+
+    def stack(self, point: Point) -> Array:
+        u, b = point
+        return jnp.vstack([u, b[None]]) if self.problem.intercept else u
+
+    def unstack(self, u: Array) -> Point:
+        b = u[-1] if self.problem.intercept else jnp.zeros_like(u[0])
+        return Point(u[: len(self.diagonal)], b)
+
+    def enter(self, point: Point) -> Point:
+        return self.unstack(self.span.weights(point))
+
+    def leave(self, point: Point) -> Point:
+        return checks.cast(self.span.point(self.stack(point)), self.problem.kernel.dtype)
+
+    def values(self, point: Point) -> Array:
+        problem, alpha = self.problem, self.leave(point).coefficients
+        return product(problem.kernel, problem.x, problem.centers, alpha).astype(self.device.wide)
+
+    def read(self, point: Point) -> Reading:
+        problem = self.problem
+        pulled, predictions = self.span.sweep(
+            self.leave(point)._replace(intercept=point.intercept),
+            lambda predictions, rows: problem.with_targets(*rows).slopes(predictions),
+            (problem.y, problem.weights),
+            True,
+        )
+        gradient = pulled + problem.reg[None] * self.span.penalised(self.stack(point))
+        g, total = self.unstack(gradient)
+        gap = _gap(problem, g**2, total, self.diagonal.max())
+        objective, error = _report(problem, predictions, point.coefficients**2, gap)
+        return Reading(predictions, gradient, objective, error, problem.curvature(predictions))
+
+    def prepare(self, key: Array) -> tuple[Callable[..., tuple[Step, Any]], Any]:
+        """`solve(point, reading, goal, memory)`, and the memory to begin with."""
+        problem, key = self.problem, checks.wrap_key(key)
+        invariant = is_shift_invariant(problem)
+        # Curvature below this is lost beside reg, even where all of a centre's rows have it.
+        faint = problem.reg[0] * len(self.diagonal) / count(problem.x) / self.diagonal.max()
+
+        def build(weights: Array) -> _Factors:
+            return _Factors(lax.map(lambda w: self._factorise(w, key), weights.T), weights)
+
+        def solve(_: Point, at: Reading, goal: Goal, old: _Factors) -> tuple[Step, _Factors]:
+            weights = jnp.diagonal(at.curvature.matrices(), axis1=1, axis2=2)
+            moved = jnp.abs(jnp.log((weights + faint / 10) / (old.weights + faint / 10)))
+            fresh = moved.mean(axis=0).max() <= _STALE
+            factors = lax.cond(fresh, lambda: old, lambda: build(weights))
+            return self._solve(factors.triangles, invariant, at, goal), factors
+
+        weights = jax.ShapeDtypeStruct((count(problem.x), problem.outputs), problem.kernel.dtype)
+        shapes = jax.eval_shape(build, weights)
+        return solve, jax.tree.map(lambda a: jnp.full(a.shape, jnp.nan, a.dtype), shapes)
+
+    def _factorise(self, weights: Array, key: Array) -> Triangle:
+        """Several outputs would cost a pass each, so they sample rows by their curvature."""
+        span, n, rows = self.span, len(weights), _SAMPLED_ROWS * max(len(self.diagonal), 256)
+        weights = weights.astype(self.device.wide)
+        if self.problem.outputs > 1 and n > 2 * rows:
+            mass = jnp.cumsum(weights)
+            chosen = jnp.searchsorted(mass, (jnp.arange(rows) + 0.5) * mass[-1] / rows)
+            span = dataclasses.replace(span, x=take(span.x, jnp.minimum(chosen, n - 1)))
+            weights = jnp.full(rows, mass[-1] / rows)
+        return span.preconditioner(weights, self.problem.reg[0], key)
+
+    def _solve(self, triangles: Triangle, invariant: Array, at: Reading, goal: Goal) -> Step:
+        reg = self.problem.reg
+
+        def precondition(u: Array) -> Array:
+            # A softmax has reg alone for curvature where all classes move alike, and so, nearly,
+            # where rival classes do. Without the first, each class on its own is a good model.
+            common = u - centred(u, invariant)
+            each = lax.map(lambda p: p[0].solve(p[1][:, None])[:, 0], (triangles, (u - common).T))
+            return centred(each.T, invariant) + self.span.penalised(common) / reg[None]
+
+        def judge(u: Array, residual: Array, preconditioned: Array) -> tuple[Array, Array]:
+            decrement = jnp.sqrt(jnp.maximum(-jnp.sum(at.gradient * u), 0))
+            left = jnp.sqrt(jnp.abs(jnp.sum(residual * preconditioned)))
+            return _verdict(left, goal(decrement))
+
+        apply = hessian(self.span, at.curvature, reg)
+        (u, _, excess), _, _ = conjugate_gradients(
+            lambda u, _: apply(u, False), precondition, -at.gradient, judge, _INNER_STEPS,
+            coupled=True, verify=False,
+        )  # fmt: skip
+        d = self.unstack(u)
+        bend = reg[0] * jnp.sum(d.coefficients**2)
+        line = Line(self.values(d) + d.intercept[None], jnp.sum(at.gradient * u), bend)
+        return Step(d, line, excess[0] <= 1)
+
+
+def model_of(device: Device, problem: Problem) -> OnRows | OnCenters:
+    return (OnRows if problem.centers is None else OnCenters).of(device, problem)
