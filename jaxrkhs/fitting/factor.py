@@ -44,7 +44,7 @@ class Factor(eqx.Module):
     triangle: Triangle
 
     def solve(self, v: ArrayLike) -> Float[Array, "n ..."]:
-        """(K + reg·I)⁻¹ v for `v` of shape (n,) or (n, k), refined against the kernel. Time n²·k."""
+        """(K + reg·I)⁻¹ v for `v` of (n,) or (n, k), refined against the kernel. Time n²·k."""
         self._require_single()
         dtype = self.system.kernel.dtype
         columns = checks.floats(checks.columns(v, "v", self.x, "x"), dtype)
@@ -127,7 +127,7 @@ def refuse_breakdown(result: Array, dtype: Any) -> Array:
 
 @jax.custom_jvp
 def with_derivatives_of(formula: Array, value: Array) -> Array:
-    """`value`, differentiated as an equal `formula` is. Under `jit`, only a derivative runs that."""
+    """`value`, differentiated as an equal `formula`. Under `jit`, only a derivative runs that."""
     return value
 
 

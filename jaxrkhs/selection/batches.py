@@ -1,0 +1,67 @@
+"""The rows on which `tune` judges a kernel at one step.
+
+A random subset is sparser than the data, so it favours lengthscales and a `reg` that are too large.
+But a prediction depends mostly on the rows nearby. So a batch is a few neighbourhoods at the data's
+own density, and only the rows at their cores are scored, each given the rest of its neighbourhood.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ..pairwise import Embedded, Points, matrix, matrix_diagonal, take
+from ..solvers.problem import Problem
+from ..tracing import Device
+from .criteria import leave_one_out, log_likelihoods, mean_square
+
+WHOLE = 1000  # Up to so many rows, every step takes them all.
+
+# Time goes as the cube of a neighbourhood's size, and the noise falls with their number.
+_NEIGHBOURHOODS = 8
+_CORE, _NEAR = 64, 224
+_FAR = 32  # Rows from anywhere, which show the kernel's long range.
+
+
+def draw(
+    kernel: Embedded, x: Points, weights: Array, key: Array
+) -> tuple[Int[Array, "batch rows"], Float[Array, "batch rows"]]:
+    """Neighbourhoods under the kernel's own correlation, nearest row first; and their weights.
+
+    The rows must be in random order, as ties go to the first.
+    """
+    present = weights > 0
+    shape = _NEIGHBOURHOODS, 1 + _FAR
+    chosen = jax.random.choice(key, len(weights), shape, p=present.astype(kernel.dtype))
+    anchors, far = chosen[:, 0], chosen[:, 1:]
+    norms = jnp.sqrt(jnp.maximum(matrix_diagonal(kernel, x), jnp.finfo(kernel.dtype).tiny))
+    closeness = jnp.where(
+        present[None], matrix(kernel, take(x, anchors), x) / norms[None], -jnp.inf
+    )
+    rows = jnp.hstack([lax.top_k(closeness.astype(jnp.float32), _NEAR)[1], far])
+    repeated = jnp.tril(rows[:, :, None] == rows[:, None, :], -1).any(axis=2)
+    return rows, jnp.where(repeated, 0, weights[rows])
+
+
+def score(device: Device, problem: Problem, likelihood: bool) -> Array:
+    """The criterion, for one row and one column, on all the rows or on a batch from `draw`."""
+    if problem.weights.ndim == 1:
+        if likelihood:
+            return -log_likelihoods(device, problem).mean() / jnp.sum(problem.weights > 0)
+        return mean_square(leave_one_out(device, problem), problem.weights).mean()
+
+    def each(measure: Callable[..., Array], start: int = 0) -> Array:
+        def one(x: Points, y: Array, weights: Array) -> Array:
+            x, y, weights = take((x, y, weights), slice(start, None))
+            return measure(device, dataclasses.replace(problem, x=x, y=y, weights=weights))
+
+        return jax.vmap(one)(problem.x, problem.y, problem.weights)
+
+    scored = problem.weights[:, :_CORE].ravel()
+    if likelihood:  # That of the cores, given the rest.
+        given = each(log_likelihoods) - each(log_likelihoods, _CORE)
+        return -given.sum(axis=0).mean() / jnp.sum(scored > 0)
+    return mean_square(each(leave_one_out)[:, :_CORE].reshape(len(scored), -1), scored).mean()
