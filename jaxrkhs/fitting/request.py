@@ -10,11 +10,11 @@ from jaxtyping import Array
 
 from .. import checks
 from ..kernels import Kernel
+from ..linalg.centers import require_span_fits
 from ..pairwise import admit, embed
 from ..solvers.problem import Outcome, Point, Problem, Settings
 from ..space import Function
 from ..space.centers import unite
-from ..space.projection import require_span_fits
 from ..tracing import Program
 from .solution import Solution
 

@@ -12,10 +12,12 @@ from ..kernels import Kernel
 from ..progress import interruptible
 from ..solvers import centers as on_centers
 from ..solvers.exact import CG, MAX_STEPS, Cholesky, Method, choose
+from ..solvers.preconditioned import Descent
 from ..solvers.problem import Outcome, Problem, Settings
 from ..solvers.ridge import solve_ridge
 from ..space.centers import first_occurrences
 from .implicit import Memo, differentiable, smooth
+from .minimise import minimise
 from .request import Request, finish
 from .solution import Solution, deliver
 
@@ -26,7 +28,7 @@ def ridge(
     y: ArrayLike,
     reg: ArrayLike,
     *,
-    solver: Cholesky | CG | None = None,
+    solver: Cholesky | CG | Descent | None = None,
     centers: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     intercept: bool = False,
@@ -60,6 +62,10 @@ def ridge(
     request = Request.of(kernel, x, y, weights, centers)
     regs = request.scalar(reg, "reg", each=True)
     checks.nonnegative(regs, "reg")
+    if isinstance(solver, Descent):
+        problem = request.problem(regs, intercept)
+        result = minimise("ridge", request, problem, solver, init, tol, max_steps, key, progress)
+        return deliver(result.solution, "ridge", result.advice, silent=result.silent)
     n, cap = len(request.x), MAX_STEPS if max_steps is None else max_steps
     if not isinstance(solver, Cholesky | CG | None):
         raise TypeError(f"ridge's solver must be Cholesky(), CG() or Descent(), not {solver!r}.")

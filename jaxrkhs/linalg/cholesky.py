@@ -14,7 +14,7 @@ from jax import lax
 from jax.lax.linalg import triangular_solve
 from jaxtyping import Array, Float
 
-from ..pairwise import even_size, join, split
+from ..pairwise import as_vector, even_size, join, split
 from ..tracing import Device
 
 Blocks = Callable[[Array, Array], Array]
@@ -78,9 +78,9 @@ class Triangle(eqx.Module):
             target, term = (j, (parts[i].T @ tile).T) if transposed else (i, tile @ parts[j])
             return parts.at[target].set(jnp.where(i == j, term, parts[target] - term)), None
 
-        parts = split(v, self.tiles.shape[1], fill="constant")
+        parts = split(as_vector(v), self.tiles.shape[1], fill="constant")
         items = self.tiles, *map(jnp.asarray, np.tril_indices(len(parts)))
-        return join(lax.scan(step, parts, items, reverse=transposed)[0], len(v))
+        return join(lax.scan(step, parts, items, reverse=transposed)[0], len(v)).reshape(v.shape)
 
 
 def cholesky(blocks: Blocks, n: int, size: int, dtype: Any, jitter: Any = 0.0) -> Triangle:
@@ -127,30 +127,34 @@ def _factorise_tile(tile: Array) -> tuple[Array, Array]:
 
 
 def _factorise(load: Blocks, tiles: Array, side: int) -> tuple[Array, Array]:
-    """Column by column: Lᵢⱼ Lⱼⱼᵀ = Aᵢⱼ − Σₖ Lᵢₖ Lⱼₖᵀ."""
+    """Tile by tile, down each column: Lᵢⱼ Lⱼⱼᵀ = Aᵢⱼ − Σₖ Lᵢₖ Lⱼₖᵀ.
 
-    def column(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        j, tiles, logdet = carry
+    Each round reads `tiles` and then writes it once, which is what lets XLA keep it in place.
+    """
+    columns, rows = map(jnp.asarray, np.triu_indices(side))
+    eye = jnp.eye(tiles.shape[1], dtype=tiles.dtype)
 
-        def update(i: Array, tiles: Array) -> Array:
-            def subtract(k: Array, rest: Array) -> Array:
-                return rest - tiles[place(i, k)] @ tiles[place(j, k)].T
+    def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        turn, tiles, lower, logdet = carry
+        i, j = rows[turn], columns[turn]
 
-            return tiles.at[place(i, j)].set(lax.fori_loop(0, j, subtract, load(i, j)))
+        def subtract(k: Array, rest: Array) -> Array:
+            return rest - tiles[place(i, k)] @ tiles[place(j, k)].T
 
-        tiles = lax.fori_loop(j, side, update, tiles)
-        lower, more = _factorise_tile(tiles[place(j, j)])
-        # Divided by Lⱼⱼᵀ like the tiles below it, the identity becomes the transposed inverse.
-        tiles = tiles.at[place(j, j)].set(jnp.eye(len(lower), dtype=lower.dtype))
+        def on_diagonal(rest: Array) -> tuple[Array, Array, Array]:
+            lower, more = _factorise_tile(rest)
+            return triangular_solve(lower, eye, left_side=True, lower=True), lower, logdet + more
 
-        def divide(i: Array, tiles: Array) -> Array:
+        def below(rest: Array) -> tuple[Array, Array, Array]:
             # Transposed, a tile is already in LAPACK's column order.
-            tile = triangular_solve(lower, tiles[place(i, j)].T, left_side=True, lower=True).T
-            return tiles.at[place(i, j)].set(tile)
+            return triangular_solve(lower, rest.T, left_side=True, lower=True).T, lower, logdet
 
-        tiles = lax.fori_loop(j, side, divide, tiles)
-        inverse = lax.optimization_barrier(tiles[place(j, j)].T)
-        return j + 1, tiles.at[place(j, j)].set(inverse), logdet + more
+        rest = lax.fori_loop(0, j, subtract, load(i, j))
+        tile, *others = lax.cond(i == j, on_diagonal, below, rest)
+        return turn + 1, tiles.at[place(i, j)].set(tile), *others
 
-    start = jnp.int32(0), tiles, jnp.zeros((), tiles.dtype)
-    return lax.while_loop(lambda c: (c[0] < side) & ~jnp.isnan(c[2]), column, start)[1:]
+    start = jnp.int32(0), tiles, eye, jnp.zeros((), tiles.dtype)
+    _, tiles, _, logdet = lax.while_loop(
+        lambda carry: (carry[0] < len(rows)) & ~jnp.isnan(carry[3]), advance, start
+    )
+    return tiles, logdet

@@ -48,10 +48,10 @@ def pivoted_cholesky(
     def unexplained(state: LowRank, rows: Array, values: Array, everywhere: bool) -> Array:
         """`values`, of K at `rows` against themselves or against all, less F Fᵀ there."""
 
+        chosen = state.factor[:, :, rows].mT
+
         def subtract(b: Array, rest: Array) -> Array:
-            part = state.factor[b]
-            chosen = part[:, rows]
-            return rest - chosen.T @ (part if everywhere else chosen)
+            return rest - chosen[b] @ (state.factor[b] if everywhere else chosen[b].T)
 
         return lax.fori_loop(0, state.blocks, subtract, values)
 

@@ -9,13 +9,14 @@ from .forms import Tiler, with_best_form
 from .matrices import matrix, matrix_diagonal
 from .products import product, stored_product
 from .public import check_kernel, diagonal, gram, matvec
-from .tiles import even_size, join, split
+from .tiles import as_vector, even_size, join, split
 
 __all__ = [
     "Embedded",
     "Points",
     "Tiler",
     "admit",
+    "as_vector",
     "check_kernel",
     "cost",
     "count",

@@ -4,13 +4,17 @@ A radial kernel needs r² = ‖x − z‖², in units of its lengthscale. There 
 
 - EXPANDED: ‖x‖² + ‖z‖² − 2⟨x, z⟩ about the mean of z, as one matrix product. It is the fastest,
   and loses eps·R² where the z reach R lengthscales from their mean.
-- WIDE: the same in float64, for float32 data. It takes about twice as long.
+- WIDE: the same with that product in float64, for float32 data. It takes about twice as long.
 - DIFFERENCES: Σₐ (xₐ − zₐ)², which is right wherever the points lie, and slow in many dimensions.
 
 An x far beyond the z is far from each of them, and then the error is small beside r² itself. So
 the choice looks at z alone, and one query never changes the answer to another.
+
+The coefficients of a fit with little regularisation are large and cancel, so that K v can lose
+digits that K itself has. That is estimated from z and v, and then all of it is done in float64.
 """
 
+import dataclasses
 import enum
 import functools
 import math
@@ -39,9 +43,8 @@ Result = TypeVar("Result")
 _VALUE_ERROR = {4: 8e-5, 8: 1e-11}
 # The same for values that a factorisation will amplify.
 _PRECISE_ERROR = {4: 1e-6, 8: 1e-11}
-# The typical error that a form may leave in K v, as a share of its spread. The coefficients of a
-# fit with little regularisation cancel heavily, so this can bind long before the first does.
-_PRODUCT_ERROR = {4: 5e-5, 8: 2e-8}
+# The typical error that a form may leave in K v, as a share of its spread.
+_PRODUCT_ERROR = {4: 1e-4, 8: 2e-8}
 _WITNESSES = 16  # Rows of K v on which that is estimated.
 
 # DIFFERENCES alone, which compiles fastest, serves up to this many features, rows, or operations.
@@ -69,6 +72,12 @@ class Tiler(eqx.Module):
     origins: list[Array | None]
     form: Form = eqx.field(static=True)
     device: Device = eqx.field(static=True)
+
+    @property
+    def cancellation(self) -> float:
+        """The relative rounding of the terms that cancel in r²."""
+        dtype = np.float64 if self.form is Form.WIDE else self.kernel.dtype
+        return 0.0 if self.form is Form.DIFFERENCES else float(np.finfo(dtype).eps)
 
     def rows(self, x: Points) -> list[Array]:
         return self._lift(x, lambda p, half, one: [half, one, p])
@@ -139,31 +148,31 @@ def with_best_form(
     """`body(tiler)` in the fastest form that is accurate between n points and `z`.
 
     `precise` asks for values about as good as rounding allows. With `v`, and while `careful`
-    holds, the form is also accurate for K v. Call it inside a deferred function.
+    holds, the form is also accurate for K v, and its tiles may be wider than the kernel's type.
+    Call it inside a deferred function.
     """
     parts = list(_terms(kernel, z))
-    radial = [(term, x) for term, x in parts if _is_radial(term)]
-    forms = _candidates(device, kernel, n, z, max((x.shape[1] for _, x in radial), default=0))
-    size = kernel.dtype.itemsize
-    if precise and Form.WIDE in forms:
-        forms.remove(Form.EXPANDED)
     origins = [lax.stop_gradient(x.mean(axis=0)) if _is_radial(t) else None for t, x in parts]
-    tilers = [Tiler(kernel, origins, form, device) for form in forms]
-    if len(forms) == 1:
+    guarded = v is not None and careful is not False
+    tilers = [
+        Tiler(dataclasses.replace(kernel, dtype=dtype), origins, form, device)
+        for form, dtype in _candidates(device, kernel, n, z, precise, guarded)
+    ]
+    if len(tilers) == 1:
         return body(tilers[0])
 
-    errors = sum(
-        _errors(*lax.stop_gradient((term, x, origin)), forms[:-1])
-        for (term, x), origin in zip(parts, origins, strict=True)
-        if origin is not None
-    )
-    strict = [precise or form is Form.WIDE for form in forms[:-1]]
-    accurate = errors <= np.array([(_PRECISE_ERROR if s else _VALUE_ERROR)[size] for s in strict])
-    if v is not None and forms[0] is Form.EXPANDED:
+    size, errors = kernel.dtype.itemsize, jnp.zeros(len(tilers) - 1, kernel.dtype)
+    eps = np.array([tiler.cancellation for tiler in tilers[:-1]])
+    for (term, x), origin in zip(parts, origins, strict=True):
+        if origin is not None and eps.any():
+            errors += _errors(*lax.stop_gradient((term, x, origin)), eps)
+    strict = precise | (eps < np.finfo(kernel.dtype).eps)
+    accurate = errors <= np.where(strict, _PRECISE_ERROR[size], _VALUE_ERROR[size])
+    if v is not None and guarded:
+        # A typical value is off by a thirtieth of the bound on the worst, and by its own rounding.
+        typical = errors / 30 + np.array([np.finfo(t.kernel.dtype).eps for t in tilers[:-1]])
         noise = _product_noise(*lax.stop_gradient((tilers[0], z, v)))
-        # A typical value is off by about a thirtieth of the bound on the worst.
-        spoiled = careful & (jnp.asarray(errors)[0] / 30 * noise > _PRODUCT_ERROR[size])
-        accurate = accurate.at[0].set(accurate[0] & ~spoiled)
+        accurate &= ~(careful & (typical * noise > _PRODUCT_ERROR[size]))
     index = _batch_maximum(jnp.argmax(jnp.append(accurate, True)))
     # Checkpoints keep the forms that are not taken from filling memory for a derivative.
     run = jax.checkpoint(body, prevent_cse=False) if device.differentiated else body
@@ -175,26 +184,32 @@ def exact_tiler(device: Device, kernel: Embedded) -> Tiler:
     return Tiler(kernel, [None for _ in terms(kernel.kernel, None)], Form.DIFFERENCES, device)
 
 
-def _candidates(device: Device, kernel: Embedded, n: int, z: Points, features: int) -> list[Form]:
-    if (
-        features <= _FEW_FEATURES[device.platform]
-        or min(n, count(z)) <= _FEW_ROWS
-        or n * count(z) * cost(kernel, z) <= _LITTLE_WORK
-    ):
-        return [Form.DIFFERENCES]
-    if kernel.dtype != device.wide and features >= _WIDE_FEATURES:
-        return list(Form)
-    return [Form.EXPANDED, Form.DIFFERENCES]
+def _candidates(
+    device: Device, kernel: Embedded, n: int, z: Points, precise: bool, guarded: bool
+) -> list[tuple[Form, np.dtype]]:
+    """The forms worth compiling, fastest first, each with its float type. The last always holds."""
+    parts, own = list(_terms(kernel, z)), kernel.dtype
+    features = max((x.shape[1] for term, x in parts if _is_radial(term)), default=0)
+    # A user's own code is run in the type that the user gave.
+    ours = all(_is_radial(term) or type(term) in _PLAIN for term, _ in parts)
+    widest = np.promote_types(own, device.wide) if guarded and ours else own
+    last = [(Form.DIFFERENCES, widest)]
+    if min(n, count(z)) <= _FEW_ROWS or n * count(z) * cost(kernel, z) <= _LITTLE_WORK:
+        return last
+    expanded = [(Form.EXPANDED, own)] if features > _FEW_FEATURES[device.platform] else []
+    if not expanded or features < _WIDE_FEATURES or own.itemsize >= device.wide.itemsize:
+        return expanded + ([(Form.DIFFERENCES, own)] if widest != own else []) + last
+    wide = (Form.WIDE, own) if widest == own else (Form.EXPANDED, widest)
+    return ([] if precise else expanded) + [wide] + last
 
 
-def _errors(term: Any, z: Array, origin: Array, forms: list[Form]) -> Array:
-    """For each form, a bound on the error of a kernel value, as a share of k(x, x).
+def _errors(term: Any, z: Array, origin: Array, eps: np.ndarray) -> Array:
+    """For an expansion at each `eps`, a bound on the error of a kernel value, as a share of k(x, x).
 
     A profile that is positive definite in every dimension is steepest at 0. Looking at it there
     also tells a cusp, which turns an error of 1e-6 in r² into one of 1e-3, from a smooth peak.
     """
     reach = jnp.max(jnp.sum(_scaled(term, z, origin, z.dtype) ** 2, axis=1))
-    eps = np.array([np.finfo(np.float64 if f is Form.WIDE else z.dtype).eps for f in forms])
     r2 = (1.5 * math.sqrt(z.shape[1] + 4) * eps).astype(z.dtype) * reach
     peak = term.profile(jnp.zeros_like(r2))
     return jnp.abs(term.profile(r2) / peak - 1) + r2 / 16  # The last keeps it from rounding to 0.

@@ -13,7 +13,7 @@ from ..tracing import Device, deferred
 from .embedding import Embedded, Points, count, take
 from .forms import Tiler, with_best_form
 from .matrices import matrix
-from .tiles import each, even_size, join, scan, split
+from .tiles import as_vector, each, even_size, join, scan, split
 
 # Tiles, by platform. A CPU's stay in its cache; an accelerator's must keep all its cores busy.
 _SIDE = {"cpu": 1024, "gpu": 8192, "tpu": 4096}
@@ -30,13 +30,14 @@ def product(
     v = jnp.asarray(v, kernel.dtype)
     if count(x) == 0 or v.size == 0:
         return jnp.zeros((count(x), *v.shape[1:]), v.dtype)
-    result = _product(kernel, x, z, v.reshape(len(v), -1), careful)
+    result = _product(kernel, x, z, v.reshape(len(v), -1), None if careful is False else careful)
     return result.reshape(count(x), *v.shape[1:])
 
 
 def _fold(mapped: Any, kernel: Embedded, x: Points, z: Points, v: Array, careful: Any) -> Any:
     """A batch of x is more rows, and a batch of v is more columns."""
     which = [any(jax.tree.leaves(tree)) for tree in mapped]
+    careful = False if careful is None else careful
     if which == [False, False, False, True, False]:
         return jnp.moveaxis(product(kernel, x, z, jnp.moveaxis(v, 0, 1), careful), 1, 0)
     if which == [False, True, False, False, False] and all(jax.tree.leaves(mapped[1])):
@@ -60,7 +61,11 @@ def _product(
         if symmetric:
             size = even_size(n, min(side, largest or side))
             rows, columns = split((tiler.rows(x), tiler.columns(x)), size)
-            return _symmetric(lambda _, i, j: tiler.tile(take(rows, i), take(columns, j)), size, v)
+
+            def tile(_: Array, i: Array, j: Array) -> Array:
+                return tiler.tile(take(rows, i), take(columns, j))
+
+            return _symmetric(tile, size, v.astype(tiler.kernel.dtype)).astype(v.dtype)
         most = side // 2 if device.differentiated else 2 * side
         height = even_size(n, min(most, largest or most))
         width = even_size(len(v), largest or max(side, side * side // 2 // height))
@@ -76,7 +81,9 @@ def _product(
 
         return join(each(strip, split(x, height)), n)
 
-    return with_best_form(device, kernel, n, z, compute, v=v, careful=careful)
+    return with_best_form(
+        device, kernel, n, z, compute, v=None if careful is None else v, careful=careful
+    )
 
 
 def stored_product(device: Device, kernel: Embedded, x: Points) -> Callable[[Array], Array]:
@@ -102,14 +109,14 @@ def _pairs(tiles: int) -> tuple[Array, Array]:
 
 def _symmetric(tile: Callable[[Array, Array, Array], Array], size: int, v: Array) -> Array:
     """K v, where each tile below the diagonal also serves for its mirror image."""
-    parts = split(v, size, fill="constant")
+    parts = split(as_vector(v), size, fill="constant")
     rows, columns = _pairs(len(parts))
 
     def add(total: Array, pair: tuple[Array, Array, Array]) -> tuple[Array, None]:
         _, i, j = pair
-        values = lax.optimization_barrier(tile(*pair))  # Made once, for both products.
+        values = tile(*pair)
         mirrored = jnp.where(i == j, 0, (parts[i].T @ values).T)
         return total.at[i].add(values @ parts[j]).at[j].add(mirrored), None
 
     total, _ = lax.scan(add, jnp.zeros_like(parts), (jnp.arange(len(rows)), rows, columns))
-    return join(total, len(v))
+    return join(total, len(v)).reshape(v.shape)

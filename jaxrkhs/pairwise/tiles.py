@@ -39,6 +39,11 @@ def join(tree: Any, n: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:])[:n], tree)
 
 
+def as_vector(v: Array) -> Array:
+    """One column as a vector, which XLA multiplies by a stored tile without copying the tile."""
+    return v[:, 0] if v.shape[1] == 1 else v
+
+
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, tiles: Any) -> tuple[Any, Any]:
     """`lax.scan`, which recomputes a tile for a derivative of any order, and never stores it."""
     if count(tiles) > 1:

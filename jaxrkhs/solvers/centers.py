@@ -1,10 +1,8 @@
 """Ridge regression in the span of centres: (Φᵀ W Φ + reg) u = Φᵀ W y, one pass a step."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -22,19 +20,19 @@ _MARGIN = 4
 
 
 def hessian(span: Span, curvature: Curvature, reg: Array) -> Callable[[Array, Array], Array]:
-    """(u, careful) ↦ (Φᵀ W Φ + reg) u. With care, for the coefficients as they will be returned."""
+    """(u, careful) ↦ (Φᵀ W Φ + reg) u."""
+    delicate = span.delicate(curvature.values.max(axis=1), reg)
 
     def apply(u: Array, careful: Any) -> Array:
-        point = jax.tree.map(lambda x: x.astype(span.kernel.dtype), span.point(u))
+        point = span.point(u)
 
         def image(precise: bool) -> Array:
             return span.sweep(point, lambda p, rows: rows.times(p), curvature, precise)[0]
 
-        if careful is False or span.kernel.dtype == span.device.wide:
-            return image(False) + reg[None] * span.penalised(u)
-        return lax.cond(careful, lambda: image(True), lambda: image(False)) + reg[
-            None
-        ] * span.penalised(u)
+        if span.kernel.dtype == span.device.wide:
+            return image(True) + reg[None] * span.penalised(u)
+        pulled = lax.cond(careful | delicate, lambda: image(True), lambda: image(False))
+        return pulled + reg[None] * span.penalised(u)
 
     return apply
 
@@ -64,10 +62,10 @@ def solve_ridge(device: Device, problem: Problem, settings: Settings) -> Outcome
     rhs, mean_feature = sums[:, :-1], sums[:, -1:] / mass
     squares = jnp.sum(weights * targets.values**2, axis=0)
 
-    def report(u: Array, residual: Array, preconditioned: Array) -> Report:
+    def report(u: Array, residual: Array, preconditioned: Array, more: Any = 0) -> Report:
         # J − J* is ½ residualᵀ H⁻¹ residual, and at least half the squared error of the
         # predictions. The preconditioner stands in for H, which makes it an estimate.
-        gap = jnp.abs(jnp.sum(residual * preconditioned, axis=0)) / 2
+        gap = jnp.abs(jnp.sum(residual * preconditioned, axis=0)) / 2 + more
         objective = (squares - jnp.sum(u * (rhs + residual), axis=0)) / 2
         square = jnp.sum(u * (rhs - residual - problem.reg[None] * span.penalised(u)), axis=0)
         variance = square / mass - jnp.sum(mean_feature * u, axis=0) ** 2
@@ -88,8 +86,11 @@ def solve_ridge(device: Device, problem: Problem, settings: Settings) -> Outcome
         hessian(span, curvature, problem.reg), precondition, rhs, judge, settings.max_steps,
         start=start, label=settings.label,
     )  # fmt: skip
-    final = report(u, residual, precondition(residual))
-    return targets.outcome(problem, span.point(u), final, steps, broke)
+    # Rounding comes after the change of units, which would otherwise round again.
+    b = jnp.zeros_like(u).at[-1].set(targets.level[0] * problem.intercept)
+    point, cost = span.settle(u * targets.unit + b, weights[:, 0], problem.reg, precondition)
+    final = report(u, residual, precondition(residual), cost / targets.unit[0] ** 2)
+    return targets.outcome(problem, point, final, steps, broke)
 
 
 @deferred(lambda problem, *_: problem.footprint)
@@ -98,7 +99,6 @@ def solve_hessian(
 ) -> Point:
     """The Hessian of J in (α, b), inverted on `rhs`, as accurately as a derivative needs; or NaN."""
     span, dtype = Span.of(device, problem), problem.kernel.dtype
-    span = dataclasses.replace(span, kernel=dataclasses.replace(span.kernel, dtype=device.wide))
     coupled, (aim, usable) = curvature.vectors is not None, derivative_residual(dtype)
     pulled = span.pull(*rhs)
     unit = magnitude(pulled.reshape(-1, 1) if coupled else pulled)

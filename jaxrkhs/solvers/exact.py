@@ -184,9 +184,9 @@ def by_column(function: Callable[..., Solved], system: Any, *vectors: Array) -> 
 
 
 def magnitude(v: Array) -> Array:
-    """The largest entry of each column, or 1: in this unit nothing overflows or underflows."""
+    """A power of two near the largest entry of each column: a unit that costs no rounding."""
     largest = jnp.max(jnp.abs(v), axis=0, keepdims=True)
-    return jnp.where(largest > 0, largest, 1)
+    return jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest)[1])
 
 
 def derivative_residual(dtype: Any) -> tuple[float, float]:

@@ -38,14 +38,13 @@ class Targets(NamedTuple):
     def outcome(
         self, problem: Problem, point: Point, report: "Report", steps: Array, broke: Array
     ) -> Outcome:
-        """The result in the user's units. A breakdown that left no solution gives NaN."""
+        """`point` is in the user's units. A breakdown that left no solution gives NaN."""
         dtype, converged = problem.kernel.dtype, jnp.all(report.shortfall <= 1)
-        unit = jnp.where(broke & (report.shortfall[None] > 1), jnp.nan, self.unit)
+        sound = jnp.where(broke & ~(report.shortfall <= 1), jnp.nan, 1).astype(dtype)
         point = Point(
-            (point.coefficients * unit).astype(dtype),
-            (self.level[0] + point.intercept * unit[0]).astype(dtype),
+            point.coefficients.astype(dtype) * sound[None], point.intercept.astype(dtype) * sound
         )
-        objective = jnp.sum(report.objective * unit[0] ** 2).astype(dtype)
+        objective = jnp.sum(report.objective * self.unit[0] ** 2 * sound).astype(dtype)
         return Outcome(point, objective, jnp.max(report.error).astype(dtype), converged, steps)
 
 
@@ -116,6 +115,7 @@ def solve_ridge(
         device, system, method, rhs, judge, settings.max_steps, settings.key,
         start=start, label=settings.label,
     )  # fmt: skip
-    point = Point(curvature.root(iterate.solution), system.intercept_of(iterate.residual))
+    b = targets.level[0] + targets.unit[0] * system.intercept_of(iterate.residual)
+    point = Point(targets.unit * curvature.root(iterate.solution), b)
     final = report(system, rhs, iterate.solution, iterate.residual)
     return targets.outcome(problem, point, final, steps, broke), triangle

@@ -17,6 +17,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..linalg import Triangle, cholesky, tile_size
+from ..linalg.centers import factorise_span, round_coefficients
 from ..linalg.cholesky import place
 from ..pairwise import (
     Embedded,
@@ -25,19 +26,22 @@ from ..pairwise import (
     count,
     even_size,
     join,
+    matrix_diagonal,
     product,
     split,
     take,
     with_best_form,
 )
-from ..space.projection import factorise_span
 from ..tracing import Device
 from .problem import Point, Problem
 
 # The sketch has this many rows a centre, the more the costlier a pass is beside m³.
-_SKETCH_ROWS = (2, 8)
-_SKETCH_BALANCE = 24
+_SKETCH_ROWS = (3, 8)
+_SKETCH_BALANCE = 20
 _SMALLEST_SKETCH = 4096
+_SKETCH_BLOCKS = 4  # Blocks of rows that join the Gram matrix in one product.
+
+_ROUNDING_ROWS = 256  # The effect of rounding the coefficients is measured on so many rows.
 
 
 class Span(eqx.Module):
@@ -45,13 +49,26 @@ class Span(eqx.Module):
     x: Points
     centers: Points
     triangle: Triangle
+    noise: Array  # The square of what rounding a row of K in the kernel's type adds to its Φ.
     intercept: bool = eqx.field(static=True)
     device: Device = eqx.field(static=True)
 
     @classmethod
     def of(cls, device: Device, problem: Problem) -> "Span":
-        _, triangle = factorise_span(device, problem.kernel, problem.centers)
-        return cls(problem.kernel, problem.x, problem.centers, triangle, problem.intercept, device)
+        kernel, centers = problem.kernel, problem.centers
+        eps, peak = jnp.finfo(kernel.dtype).eps, matrix_diagonal(kernel, centers).mean()
+        # Jitter changes the answer, so it is no more than rounding in the widest type needs, until
+        # reg is so small that the kernel's type could not hold the coefficients without it.
+        strain = eps * problem.weights.sum() * peak / problem.reg.min()
+        jitter = jnp.clip(1e-4 * eps * strain**3, 1e-15, 10 * eps)
+        _, triangle = factorise_span(device, kernel, centers, jnp.nan_to_num(jitter))
+        signs = jax.random.rademacher(jax.random.key(0), (count(centers), 1), device.wide)
+        noise = jnp.sum(triangle.forward(2 * eps * peak * signs) ** 2)
+        return cls(kernel, problem.x, centers, triangle, noise, problem.intercept, device)
+
+    def delicate(self, weights: Array, reg: Array) -> Array:
+        """Whether that rounding, over all rows, is felt beside `reg`: then steps must be precise."""
+        return 100 * weights.sum() * self.noise > reg.min()
 
     @property
     def size(self) -> int:
@@ -69,6 +86,30 @@ class Span(eqx.Module):
         """The inverse of `point`: u = Tᵀ α, by way of T⁻¹ K α."""
         wide = dataclasses.replace(self.kernel, dtype=self.device.wide)
         return self.pull(product(wide, self.centers, None, point.coefficients), point.intercept)
+
+    def settle(
+        self, u: Array, weights: Array, reg: Array, precondition: Callable
+    ) -> tuple[Point, Array]:
+        """The point of `u` in the kernel's type, and an estimate of what rounding and jitter cost.
+
+        The cost is in J, for each column, where `weights` are the curvatures of the rows.
+        """
+        (alpha, b), wide = self.point(u), dataclasses.replace(self.kernel, dtype=self.device.wide)
+        rounded = round_coefficients(self.device, self.kernel, self.centers, alpha)
+        diagonal = matrix_diagonal(self.kernel, self.centers)[:, None]
+        bias = self.pull(reg[None] * self.triangle.jitter * diagonal * alpha, jnp.zeros_like(b))
+        cost = jnp.abs(jnp.sum(bias * precondition(bias), axis=0)) / 2
+        if wide.dtype != self.kernel.dtype:
+            mass = jnp.cumsum(weights)
+            rows = jnp.searchsorted(
+                mass, (jnp.arange(_ROUNDING_ROWS) + 0.5) / _ROUNDING_ROWS * mass[-1]
+            )
+            x = take(self.x, rows)
+            off = product(self.kernel, x, self.centers, rounded) - product(
+                wide, x, self.centers, alpha, careful=False
+            )
+            cost += mass[-1] * jnp.mean(off**2, axis=0) / 2
+        return Point(rounded, b.astype(self.kernel.dtype)), cost
 
     def pull(self, at_centers: Array, total: Array) -> Array:
         """Φᵀ g from K(centers, x) g and Σ g."""
@@ -94,7 +135,7 @@ class Span(eqx.Module):
 
             return body(tile, self._height(largest), kernel.dtype)
 
-        return with_best_form(self.device, kernel, n, self.centers, run, precise=True)
+        return with_best_form(self.device, kernel, n, self.centers, run)
 
     def _height(self, largest: int | None) -> int:
         most = max(self.device.workspace // count(self.centers), 16)
@@ -144,8 +185,10 @@ class Span(eqx.Module):
         def body(tile: Callable[[Points], Array], height: int, dtype: Any) -> Array:
             points, factors = split(self.x, height), split(signs.astype(dtype), height, "constant")
             slots = min(len(factors), -(-wanted // height))
-            rounds = -(-len(factors) // slots)
-            order = jax.random.permutation(shuffle, rounds * slots).reshape(slots, rounds)
+            together = even_size(slots, _SKETCH_BLOCKS)
+            groups = -(-slots // together)
+            rounds = -(-len(factors) // (groups * together))
+            order = jax.random.permutation(shuffle, rounds * groups * together)
 
             def slot(members: Array) -> tuple[Array, Array]:
                 def add(sums: tuple[Array, Array], i: Array) -> Any:
@@ -159,8 +202,9 @@ class Span(eqx.Module):
                 return lax.scan(add, (zeros, zeros[:, 0]), members)[0]
 
             def accumulate(gram: Array, members: Array) -> tuple[Array, None]:
-                rows, ones = slot(members)
-                features = split(self.pull(rows.T, ones), size, fill="constant")
+                rows, ones = join(lax.map(slot, members), together * height)
+                features = self.pull(rows.T, ones).astype(self.kernel.dtype)
+                features = split(features, size, fill="constant")
 
                 def add(p: Array, gram: Array) -> Array:
                     return gram.at[p].add(features[i[p]] @ features[j[p]].T)
@@ -168,9 +212,10 @@ class Span(eqx.Module):
                 return lax.fori_loop(0, len(i), add, gram), None
 
             i, j = map(jnp.asarray, np.tril_indices(-(-self.size // size)))
-            return lax.scan(accumulate, jnp.zeros((len(i), size, size), wide), order)[0]
+            gram = jnp.zeros((len(i), size, size), self.kernel.dtype)
+            return lax.scan(accumulate, gram, order.reshape(groups, together, rounds))[0]
 
-        gram = self._blocks(False, body)
+        gram = self._blocks(True, body).astype(wide)
         # The shift also covers the intercept, and directions that no row sees when reg is 0.
         largest = jnp.max(jnp.diagonal(gram[0]))
         shift = jnp.maximum(reg, jnp.finfo(wide).eps * largest + jnp.finfo(wide).tiny ** 0.5)

@@ -10,8 +10,9 @@ from jaxtyping import Array, ArrayLike, Shaped
 
 from .. import checks
 from ..kernels import Kernel
-from ..linalg import Triangle, cholesky, dense_blocks, pivoted_cholesky, tile_size
-from ..pairwise import Embedded, Points, admit, count, embed, matrix, product, take
+from ..linalg import pivoted_cholesky
+from ..linalg.centers import factorise_span, require_span_fits, round_coefficients
+from ..pairwise import Embedded, Points, admit, count, embed, product, take
 from ..tracing import Device, deferred
 from .function import Function
 
@@ -22,22 +23,6 @@ _JITTER = {4: 1e-9, 8: 1e-15}
 
 # Centres are picked among a sample of this many rows a centre, or of this many numbers in all.
 _ROWS_A_CENTER, _SAMPLE_NUMBERS = 8, 2**26
-
-
-def factorise_span(device: Device, kernel: Embedded, centers: Points) -> tuple[Array, Triangle]:
-    """K(centers, centers) in the device's widest type, and its factor with the least jitter."""
-    gram = matrix(dataclasses.replace(kernel, dtype=device.wide), centers)
-    # A centre with k(x, x) = 0 is the zero function, and any coefficient will do.
-    gram = gram + jnp.diag(jnp.diagonal(gram) == 0)
-    m, size = len(gram), tile_size(device, len(gram))
-    blocks = dense_blocks(lax.stop_gradient(gram), size)
-    triangle = cholesky(blocks, m, size, device.wide, _JITTER[kernel.dtype.itemsize])
-    return gram, triangle
-
-
-def require_span_fits(m: int, matrices: float) -> None:
-    what = f"Working with {m:,} centers"
-    checks.fits_in_memory(matrices * m * m, float, what, "Use fewer: memory grows as their square.")
 
 
 def project(f: Function, centers: ArrayLike) -> Function:
@@ -67,14 +52,14 @@ def project(f: Function, centers: ArrayLike) -> Function:
 @deferred(lambda kernel, own, centers, alpha: count(centers) * (count(centers) + len(alpha)))
 def _project(device: Device, kernel: Embedded, own: Points, centers: Points, alpha: Array) -> Array:
     values = product(dataclasses.replace(kernel, dtype=device.wide), centers, own, alpha)
-    gram, triangle = factorise_span(device, kernel, centers)
+    gram, triangle = factorise_span(device, kernel, centers, _JITTER[kernel.dtype.itemsize])
     coefficients = lax.custom_linear_solve(
         lambda v: gram @ v + triangle.jitter * jnp.diagonal(gram)[:, None] * v,
         values.reshape(len(values), -1),
         lambda _, v: triangle.solve(v),
         symmetric=True,
     )
-    return coefficients.reshape(values.shape).astype(kernel.dtype)
+    return round_coefficients(device, kernel, centers, coefficients).reshape(values.shape)
 
 
 def select_centers(kernel: Kernel, x: ArrayLike, m: int, *, key: Array) -> Shaped[Array, "m ..."]:
