@@ -6,14 +6,13 @@ own density, and only the rows at their cores are scored, each given the rest of
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ..pairwise import Embedded, Points, matrix, matrix_diagonal, take
+from ..pairwise import Embedded, Points, join, matrix, matrix_diagonal, take
 from ..solvers.problem import Problem
 from ..tracing import Device
 from .criteria import leave_one_out, log_likelihoods, mean_square
@@ -53,15 +52,18 @@ def score(device: Device, problem: Problem, likelihood: bool) -> Array:
             return -log_likelihoods(device, problem).mean() / jnp.sum(problem.weights > 0)
         return mean_square(leave_one_out(device, problem), problem.weights).mean()
 
-    def each(measure: Callable[..., Array], start: int = 0) -> Array:
-        def one(x: Points, y: Array, weights: Array) -> Array:
-            x, y, weights = take((x, y, weights), slice(start, None))
-            return measure(device, dataclasses.replace(problem, x=x, y=y, weights=weights))
+    def core(rows: tuple[Points, Array, Array]) -> Array:
+        def part(start: int) -> Problem:
+            x, y, weights = take(rows, slice(start, None))
+            return dataclasses.replace(problem, x=x, y=y, weights=weights)
 
-        return jax.vmap(one)(problem.x, problem.y, problem.weights)
+        if likelihood:  # That of the core, given the rest.
+            return log_likelihoods(device, part(0)) - log_likelihoods(device, part(_CORE))
+        return leave_one_out(device, part(0))[:_CORE]
 
+    # In turn, as two batched calls of LAPACK can wait for each other's threads for ever.
+    cores = lax.map(core, (problem.x, problem.y, problem.weights))
     scored = problem.weights[:, :_CORE].ravel()
-    if likelihood:  # That of the cores, given the rest.
-        given = each(log_likelihoods) - each(log_likelihoods, _CORE)
-        return -given.sum(axis=0).mean() / jnp.sum(scored > 0)
-    return mean_square(each(leave_one_out)[:, :_CORE].reshape(len(scored), -1), scored).mean()
+    if likelihood:
+        return -cores.sum(axis=0).mean() / jnp.sum(scored > 0)
+    return mean_square(join(cores, len(scored)), scored).mean()

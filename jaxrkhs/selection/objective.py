@@ -18,7 +18,7 @@ from ..tracing import Device, deferred
 from . import batches
 
 # reg stays above this share of the trace of W K, so that `ridge` converges; by float size.
-_LEAST_REG = {4: 1e-8, 8: 1e-13}
+_LEAST_REG = {4: 2e-7, 8: 1e-13}
 _TRACE_ROWS = 64  # That estimate the trace.
 
 
