@@ -1,7 +1,20 @@
 """Kernel methods in JAX, written as the mathematics is."""
 
 from .checks import ConvergenceWarning
-from .fitting import CG, Cholesky, Solution, descend, ridge, step
+from .fitting import (
+    CG,
+    Cholesky,
+    Descent,
+    Newton,
+    Solution,
+    descend,
+    factor,
+    fit,
+    ridge,
+    step,
+    svm,
+    svr,
+)
 from .kernels import (
     RBF,
     Constant,
@@ -19,6 +32,7 @@ from .kernels import (
     unconstrain,
 )
 from .pairwise import check_kernel, diagonal, gram, matvec
+from .selection import log_marginal_likelihood, loo_residuals, median_lengthscale, ridge_path, tune
 from .space import (
     Function,
     grad,
@@ -35,18 +49,20 @@ from .space import (
 
 __all__ = [
     "CG",
-    "RBF",
     "Cholesky",
     "Constant",
     "ConvergenceWarning",
+    "Descent",
     "Function",
     "Kernel",
     "Linear",
     "Mapped",
     "Matern",
+    "Newton",
     "Periodic",
     "Polynomial",
     "Precomputed",
+    "RBF",
     "Radial",
     "RationalQuadratic",
     "Solution",
@@ -54,20 +70,29 @@ __all__ = [
     "constrain",
     "descend",
     "diagonal",
+    "factor",
+    "fit",
     "grad",
     "gram",
     "inner",
+    "log_marginal_likelihood",
+    "loo_residuals",
     "matvec",
     "mean_embedding",
+    "median_lengthscale",
     "mmd2",
     "norm",
     "project",
     "rbf_features",
     "representer",
     "ridge",
+    "ridge_path",
     "select_centers",
     "squared_norm",
     "step",
+    "svm",
+    "svr",
+    "tune",
     "unconstrain",
     "value_and_grad",
 ]
