@@ -9,13 +9,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from .. import checks
 from ..progress import interruptible
-from ..solvers import newton
+from ..solvers import newton, preconditioned
 from ..solvers.exact import CG
 from ..solvers.newton import Newton, solve_newton
+from ..solvers.optimizers import staged
+from ..solvers.preconditioned import Descent, Plan, solve_descent
 from ..solvers.problem import Outcome, Problem, Settings
 from ..solvers.quadratic import newton_rank
-from ..solvers.risk import centred, is_shift_invariant
+from ..solvers.risk import centred
 from .implicit import Memo, differentiable, smooth
 from .request import Request, finish
 from .solution import Solution
@@ -30,27 +33,45 @@ class Result(NamedTuple):
 
 
 def minimise(
-    verb: str, request: Request, problem: Problem, solver: Newton,
+    verb: str, request: Request, problem: Problem, solver: Newton | Descent,
     init: Solution | None, tol: Any, max_steps: Any, key: Any, progress: bool,
 ) -> Result:  # fmt: skip
-    cap = newton.MAX_STEPS if max_steps is None else max_steps
+    cap, plan = newton.MAX_STEPS if max_steps is None else max_steps, None
+    if isinstance(solver, Descent):
+        batches = preconditioned.batches(problem, solver.batch_size)
+        cap = preconditioned.MAX_PASSES * batches if max_steps is None else max_steps
+        shape = len(request.support) + problem.intercept, request.outputs
+        optimizer = solver.optimizer and staged(solver.optimizer, shape, request.dtype)
+        fixed = tol is not None and checks.known(tol) and not np.any(tol)
+        state = init.state if isinstance(init, Solution) else None
+        plan = Plan.of(optimizer, state, batches, checks.count(cap, "max_steps"), fixed)
     settings = request.settings(init, tol, cap, key, verb if progress else None)
-    outcome = interruptible(lambda: _minimise(problem, settings, request.shape), progress)
-    return Result(request.solution(outcome), lambda: _advice(problem, outcome, cap), False)
+    outcome, capped = interruptible(
+        lambda: _minimise(problem, settings, plan, request.shape), progress
+    )
+    silent = plan is not None and plan.fixed
+    return Result(request.solution(outcome), lambda: _advice(problem, outcome, capped), silent)
 
 
-@jax.jit(static_argnums=2)
-def _minimise(problem: Problem, settings: Settings, shape: tuple[int, ...]) -> Outcome:
-    held, settings = lax.stop_gradient((problem, settings))
-    outcome = solve_newton(held, settings)
+@jax.jit(static_argnums=3)
+def _minimise(
+    problem: Problem, settings: Settings, plan: Plan | None, shape: tuple[int, ...]
+) -> tuple[Outcome, Array]:
+    """The outcome, and whether it took all the steps that it had."""
+    held, settings, plan = lax.stop_gradient((problem, settings, plan))
+    if plan is None:
+        outcome = solve_newton(held, settings)
+        taken = outcome.steps
+    else:
+        outcome, taken = solve_descent(held, settings, plan)
     coupled = problem.loss is not None and problem.outputs > 1
     condition = smooth(CG(newton_rank(held) if coupled else None))
     outcome = differentiable(condition, outcome, problem, Memo(settings.key))
     if problem.intercept:
         # Outside the implicit rule, which then never meets the direction that J is flat in.
-        b = centred(outcome.point.intercept, is_shift_invariant(held))
+        b = centred(outcome.point.intercept, held.is_shift_invariant())
         outcome = outcome._replace(point=outcome.point._replace(intercept=b))
-    return finish(outcome, _valid(held), shape)
+    return finish(outcome, _valid(held), shape), taken >= settings.max_steps
 
 
 def _valid(problem: Problem) -> Array:
@@ -62,16 +83,16 @@ def _valid(problem: Problem) -> Array:
     return valid
 
 
-def _advice(problem: Problem, outcome: Outcome, cap: Any) -> str:
+def _advice(problem: Problem, outcome: Outcome, capped: Array) -> str:
     dtype = problem.kernel.dtype
     if not np.isfinite(outcome.objective):
         return (
-            "The loss is not finite at the start, so the result is NaN. It must be finite at a "
-            "prediction of 0, or at those of init."
+            "J is not finite. The loss must be finite where the fit starts, at predictions of 0 "
+            "or at those of init; and a Descent needs some passes to tame too large a step."
         )
     wider = ", use float64" if dtype == np.float32 else ""
     advice = f"Rounding in {dtype} allows no better. Raise reg{wider}, or loosen tol."
-    if outcome.steps >= cap:
+    if capped:
         advice = "Raise max_steps or reg, or loosen tol."
     if problem.loss is None:
         return advice

@@ -12,7 +12,7 @@ from ..iteration import iterate
 from ..tracing import Device, deferred
 from .problem import Outcome, Point, Problem, Settings
 from .quadratic import model_of
-from .risk import allowed, best_intercept, is_shift_invariant, search, shortfall
+from .risk import allowed, best_intercept, search, shortfall
 
 MAX_STEPS = 200
 # The share of a step that may be left unsolved: far from the minimum, and for the last one.
@@ -48,7 +48,7 @@ class _State(NamedTuple):
 def solve_newton(device: Device, problem: Problem, settings: Settings) -> Outcome:
     model, dtype = model_of(device, problem), problem.kernel.dtype
     solve, memory = model.prepare(settings.key)
-    invariant, softness = is_shift_invariant(problem), model.diagonal.max() / problem.reg[0]
+    invariant, softness = problem.is_shift_invariant(), model.diagonal.max() / problem.reg[0]
 
     def converged(state: _State) -> Array:
         return jnp.where(jnp.isnan(settings.tol), state.accurate, state.error <= settings.tol)
@@ -81,7 +81,8 @@ def solve_newton(device: Device, problem: Problem, settings: Settings) -> Outcom
             (direction, line, solved), memory = solve(point, at, goal, state.memory)
             t = search(problem, at.predictions, line)
             # A small step that the search makes a long one was no measure of the distance.
-            off = shortfall(problem, at.predictions, line.change, softness) * jnp.maximum(t, 1)
+            change = jnp.maximum(t, 1) * line.change
+            off = shortfall(problem, at.predictions, at.curvature, change, softness)
             moved = jax.tree.map(lambda a, d: jnp.where(t > 0, a + t * d, a), point, direction)
             predictions = at.predictions + jnp.where(t > 0, t * line.change, 0)
             return state._replace(
@@ -94,10 +95,9 @@ def solve_newton(device: Device, problem: Problem, settings: Settings) -> Outcom
         return lax.cond(done, lambda: state, move)._replace(done=done)
 
     values = jnp.zeros((len(problem.y), problem.outputs), device.wide)
-    point = Point(jnp.zeros((len(model.diagonal), problem.outputs), device.wide), values[0])
+    point = model.origin()
     if settings.start is not None:
         point = model.enter(settings.start)
-        point = point._replace(intercept=point.intercept * problem.intercept)
         values = model.values(point) if problem.intercept else values
     inf, zero, no = jnp.array(jnp.inf, device.wide), jnp.int32(0), jnp.array(False)
     state = _State(point, values, memory, inf, inf, (inf, inf), zero, no, zero, inf, no)

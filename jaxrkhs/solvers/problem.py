@@ -15,6 +15,7 @@ from ..tracing import Program
 # With default settings a fit is converged when its predictions are this close to the exact
 # minimiser's, as a share of their spread; by the size of the float type.
 ACCURACY = {4: 2e-3, 8: 1e-6}
+_ROUNDING = 100  # A sum below this many eps of its terms is zero.
 
 
 class Problem(eqx.Module):
@@ -53,8 +54,22 @@ class Problem(eqx.Module):
         hessians = self._hessians(predictions)
         if self.outputs == 1:
             return Curvature(jnp.maximum(hessians[:, 0], 0))
+        # A softmax's flat direction must be exactly flat: the root of its rounding is not small.
+        invariant = self.is_shift_invariant()
+        for axis in (1, 2):
+            hessians -= jnp.where(invariant, hessians.mean(axis, keepdims=True), 0)
         values, vectors = jnp.linalg.eigh(hessians)
-        return Curvature(jnp.maximum(values, 0), vectors)
+        rounding = self.outputs * jnp.finfo(values.dtype).eps * values[:, -1:]
+        return Curvature(jnp.where(values > jnp.abs(rounding), values, 0), vectors)
+
+    def is_shift_invariant(self) -> Array:
+        """Whether adding one number to all the outputs changes nothing, as in a softmax."""
+        if self.loss is None or self.outputs == 1:
+            return jnp.array(False)
+        levels = jnp.arange(2, dtype=self.kernel.dtype)
+        slopes = jax.vmap(lambda c: self.slopes(jnp.full((len(self.y), self.outputs), c)))(levels)
+        rounding = _ROUNDING * jnp.finfo(levels.dtype).eps * jnp.abs(slopes).sum()
+        return jnp.abs(slopes.sum(axis=2)).sum() < rounding
 
     def stiffness(self, predictions: Float[Array, "n k"]) -> Array:
         """A bound on the second derivative of the unweighted loss at these predictions."""

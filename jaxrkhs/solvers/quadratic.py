@@ -19,7 +19,7 @@ from ..tracing import Device
 from .centers import hessian
 from .exact import default_rank, keep_if_faster, low_rank
 from .problem import Point, Problem, share
-from .risk import Line, by_system, centred, is_shift_invariant, objectives, relative_error
+from .risk import Line, by_system, centred, objectives, relative_error
 from .span import Span
 
 _INNER_STEPS = 300  # Of conjugate gradients, for one step of Newton's method.
@@ -55,6 +55,11 @@ def newton_rank(problem: Problem) -> int:
     return min(n, max(side // k, 1))
 
 
+def own_curvatures(curvature: Curvature) -> Float[Array, "n k"]:
+    """Of each output on its own."""
+    return jnp.diagonal(curvature.matrices(), axis1=1, axis2=2)
+
+
 def _report(problem: Problem, predictions: Array, squares: Array, gap: Array) -> tuple[Array, ...]:
     objective = objectives(problem, predictions, squares)
     return objective.sum(), relative_error(problem, gap, objective)
@@ -73,12 +78,27 @@ def _gap(problem: Problem, squares: Array, total: Array, peak: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class OnRows:
-    """f = Σ αᵢ k(xᵢ, ·). The gradient has the coefficients r = slopes + reg · α."""
-
+class _Model:
     device: Device
     problem: Problem
-    diagonal: Float[Array, " n"]
+    diagonal: Float[Array, " m"]  # k(z, z) at the centres of f.
+
+    def stack(self, point: Point) -> Array:
+        """A point as one array, with the intercept, if there is one, in the last row."""
+        coefficients, b = point
+        return jnp.vstack([coefficients, b[None]]) if self.problem.intercept else coefficients
+
+    def unstack(self, v: Array) -> Point:
+        b = v[-1] if self.problem.intercept else jnp.zeros_like(v[0])
+        return Point(v[: len(self.diagonal)], b)
+
+    def origin(self) -> Point:
+        zeros = jnp.zeros((len(self.diagonal), self.problem.outputs), self.device.wide)
+        return Point(zeros, zeros[0])
+
+
+class OnRows(_Model):
+    """f = Σ αᵢ k(xᵢ, ·). The gradient has the coefficients r = slopes + reg · α."""
 
     @classmethod
     def of(cls, device: Device, problem: Problem) -> "OnRows":
@@ -90,7 +110,7 @@ class OnRows:
     def enter(self, point: Point) -> Point:
         """A row of weight 0 has no part in the minimiser."""
         alpha = jnp.where(self.problem.weights[:, None] > 0, point.coefficients, 0)
-        return checks.cast(Point(alpha, point.intercept), self.device.wide)
+        return self.unstack(self.stack(Point(alpha, point.intercept)).astype(self.device.wide))
 
     def leave(self, point: Point) -> Point:
         return checks.cast(point, self.problem.kernel.dtype)
@@ -106,11 +126,13 @@ class OnRows:
         slopes = problem.slopes(predictions).astype(alpha.dtype)
         r, curvature = slopes + problem.reg[None] * alpha, problem.curvature(predictions)
         if problem.loss is None:
-            # With the best b, as for ridge's other solvers; a worse one adds what it costs.
-            weights = problem.weights[:, None]
-            gap = by_system(problem, share(r**2, 2 * weights))
-            gap += jnp.abs(share(slopes.sum(axis=0) ** 2, weights.sum())) * problem.intercept
-            return Reading(predictions, r, *_report(problem, predictions, alpha * values, gap), curvature)
+            # As from ridge's other solvers, which keep Σ α = 0; anything else adds what it costs.
+            weights, reg = problem.weights[:, None], problem.reg
+            gap = jnp.sum(r**2 / (2 * weights), axis=0, where=weights > 0)
+            if problem.intercept:
+                gap += reg * alpha.sum(axis=0) ** 2 * (self.diagonal.max() + reg / weights.sum())
+            objective, error = _report(problem, predictions, alpha * values, gap)
+            return Reading(predictions, r, objective, error, curvature)
         # The part of r on rows with next to no curvature, which Newton's method divides by reg.
         direct = curvature.times(r, 1 / (problem.reg[None] + trace * curvature.values))
         image, direct_image = jnp.split(self.times_kernel(jnp.hstack([r, direct]), False), 2, 1)
@@ -160,26 +182,15 @@ class _Factors(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class OnCenters:
+class OnCenters(_Model):
     """f = Φ u, in the orthonormal features of a `Span`. A point holds u for its coefficients."""
 
-    device: Device
-    problem: Problem
-    diagonal: Float[Array, " m"]
     span: Span
 
     @classmethod
     def of(cls, device: Device, problem: Problem) -> "OnCenters":
         diagonal = matrix_diagonal(problem.kernel, problem.centers).astype(device.wide)
         return cls(device, problem, diagonal, Span.of(device, problem))
-
-    def stack(self, point: Point) -> Array:
-        u, b = point
-        return jnp.vstack([u, b[None]]) if self.problem.intercept else u
-
-    def unstack(self, u: Array) -> Point:
-        b = u[-1] if self.problem.intercept else jnp.zeros_like(u[0])
-        return Point(u[: len(self.diagonal)], b)
 
     def enter(self, point: Point) -> Point:
         return self.unstack(self.span.weights(point))
@@ -208,23 +219,26 @@ class OnCenters:
     def prepare(self, key: Array) -> tuple[Callable[..., tuple[Step, Any]], Any]:
         """`solve(point, reading, goal, memory)`, and the memory to begin with."""
         problem, key = self.problem, checks.wrap_key(key)
-        invariant = is_shift_invariant(problem)
         # Curvature below this is lost beside reg, even where all of a centre's rows have it.
         faint = problem.reg[0] * len(self.diagonal) / count(problem.x) / self.diagonal.max()
 
         def build(weights: Array) -> _Factors:
-            return _Factors(lax.map(lambda w: self._factorise(w, key), weights.T), weights)
+            return _Factors(self.factorise(weights, key), weights)
 
         def solve(_: Point, at: Reading, goal: Goal, old: _Factors) -> tuple[Step, _Factors]:
-            weights = jnp.diagonal(at.curvature.matrices(), axis1=1, axis2=2)
+            weights = own_curvatures(at.curvature)
             moved = jnp.abs(jnp.log((weights + faint / 10) / (old.weights + faint / 10)))
             fresh = moved.mean(axis=0).max() <= _STALE
             factors = lax.cond(fresh, lambda: old, lambda: build(weights))
-            return self._solve(factors.triangles, invariant, at, goal), factors
+            return self._solve(factors.triangles, at, goal), factors
 
         weights = jax.ShapeDtypeStruct((count(problem.x), problem.outputs), problem.kernel.dtype)
         shapes = jax.eval_shape(build, weights)
         return solve, jax.tree.map(lambda a: jnp.full(a.shape, jnp.nan, a.dtype), shapes)
+
+    def factorise(self, weights: Float[Array, "n k"], key: Array) -> Triangle:
+        """For each output, the Cholesky factor of an estimate of its own part of the Hessian."""
+        return lax.map(lambda own: self._factorise(own, key), weights.T)
 
     def _factorise(self, weights: Array, key: Array) -> Triangle:
         """Several outputs would cost a pass each, so they sample rows by their curvature."""
@@ -237,8 +251,8 @@ class OnCenters:
             weights = jnp.full(rows, mass[-1] / rows)
         return span.preconditioner(weights, self.problem.reg[0], key)
 
-    def _solve(self, triangles: Triangle, invariant: Array, at: Reading, goal: Goal) -> Step:
-        reg = self.problem.reg
+    def preconditioner(self, triangles: Triangle) -> Callable[[Array], Array]:
+        reg, invariant = self.problem.reg, self.problem.is_shift_invariant()
 
         def precondition(u: Array) -> Array:
             # A softmax has reg alone for curvature where all classes move alike, and so, nearly,
@@ -246,6 +260,11 @@ class OnCenters:
             common = u - centred(u, invariant)
             each = lax.map(lambda p: p[0].solve(p[1][:, None])[:, 0], (triangles, (u - common).T))
             return centred(each.T, invariant) + self.span.penalised(common) / reg[None]
+
+        return precondition
+
+    def _solve(self, triangles: Triangle, at: Reading, goal: Goal) -> Step:
+        reg, precondition = self.problem.reg, self.preconditioner(triangles)
 
         def judge(u: Array, residual: Array, preconditioned: Array) -> tuple[Array, Array]:
             decrement = jnp.sqrt(jnp.maximum(-jnp.sum(at.gradient * u), 0))

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from ..linalg import Curvature
 from .descent import Vector, line_search
 from .problem import Problem, allowance, relative_gap, share
 
 _INTERCEPT_STEPS = 30  # Newton's method with line searches needs a handful.
-_ROUNDING = 100  # A sum below this many eps of its terms is zero.
+_DAMPING = 100  # In eps of the curvature: what keeps a softmax's Hessian from being singular.
 
 
 def by_system(problem: Problem, values: Float[Array, "n k"]) -> Float[Array, " systems"]:
@@ -66,16 +67,6 @@ def search(problem: Problem, predictions: Array, line: Line) -> Array:
     return line_search(along, Vector(zero, zero), Vector(one, one), first, one).astype(wide)
 
 
-def is_shift_invariant(problem: Problem) -> Array:
-    """Whether adding one number to all the outputs changes nothing, as in a softmax."""
-    if problem.loss is None or problem.outputs == 1:
-        return jnp.array(False)
-    shape, dtype = (len(problem.y), problem.outputs), problem.kernel.dtype
-    slopes = lax.map(lambda c: problem.slopes(jnp.full(shape, c)), jnp.arange(2, dtype=dtype))
-    rounding = _ROUNDING * jnp.finfo(dtype).eps * jnp.abs(slopes).sum()
-    return jnp.abs(slopes.sum(axis=2)).sum() < rounding
-
-
 def centred(v: Array, invariant: Array) -> Array:
     """`v`, less its mean over the outputs if the loss is `invariant` to that."""
     return v - jnp.where(invariant, v.mean(axis=-1, keepdims=True), 0)
@@ -99,7 +90,7 @@ def best_intercept(problem: Problem, values: Array, b: Array, invariant: Array) 
         gradient, hessian = slopes.sum(axis=0), jnp.where(jnp.isfinite(hessian), hessian, 0)
         # An output with no curvature follows its gradient, and the search finds the distance.
         own = jnp.diagonal(hessian)
-        damping = jnp.where(own > 0, _ROUNDING * eps * own, problem.weights.sum())
+        damping = jnp.where(own > 0, _DAMPING * eps * own, problem.weights.sum())
         way = centred(-jnp.linalg.solve(hessian + jnp.diag(damping), gradient), invariant)
         line = Line(jnp.broadcast_to(way[None], values.shape), gradient @ way, 0 * way[0])
         move = jnp.nan_to_num(search(problem, predictions, line) * way)
@@ -120,26 +111,24 @@ def allowed(problem: Problem, predictions: Array) -> Float[Array, " k"]:
     return allowance(variance, square, problem.kernel.dtype)
 
 
-def shortfall(problem: Problem, predictions: Array, change: Array, softness: Array) -> Array:
+def shortfall(
+    problem: Problem, predictions: Array, curvature: Curvature, change: Array, softness: Array
+) -> Array:
     """The error of the predictions over what is allowed, if a quadratic model asks for `change`.
 
     The model is blind to two things, which count as well: rows whose curvature gives way within
     the change, as at a corner, and a pull on the intercept that no curvature answers. Such a
     force moves f by at most `softness`, which is k(x, x) / reg.
     """
-    present, wide = problem.weights[:, None] > 0, predictions.dtype
+    present = problem.weights[:, None] > 0
     off = jnp.max(jnp.abs(change), axis=0, where=present, initial=0)
     if problem.loss is not None:
-        ends = jnp.stack([predictions, predictions + change])
-        slopes, answers = jax.tree.map(
-            lambda v: v.astype(wide),
-            lax.map(lambda at: jax.jvp(problem.slopes, (at,), (change,)), ends),
-        )
-        answers = jnp.where(jnp.isfinite(answers), answers, 0)
-        before, after = jnp.sum(answers * change[None], axis=2, keepdims=True)
-        released = jnp.where(after < before / 2, slopes[1] - slopes[0] - answers[0], 0)
-        off += softness * jnp.abs(released).max(axis=0)
+        answer = curvature.times(change)
+        expected = problem.slopes(predictions) + answer
+        slopes, later = jax.jvp(problem.slopes, (predictions + change,), (change,))
+        yielded = jnp.sum((later - answer / 2) * change, axis=1, keepdims=True) < 0
+        off += softness * jnp.max(jnp.abs(slopes - expected), axis=0, where=yielded, initial=0)
         if problem.intercept:
-            firmness = 1 / softness + share(before.sum(), jnp.max(change**2))
-            off += jnp.abs(jnp.sum(slopes[0] + answers[0], axis=0)) / firmness
+            firmness = 1 / softness + jnp.diagonal(curvature.matrices().sum(axis=0))
+            off += jnp.abs(expected.sum(axis=0)) / firmness
     return jnp.max(share(off, allowed(problem, predictions)))

@@ -1,0 +1,219 @@
+"""The gradient of J on a batch of rows, with the top of the spectrum flattened.
+
+A direction is scaled so that a step of 1 along it is the largest that is safe for a loss whose
+second derivative is at most `stiffness`. At the minimiser it vanishes on every batch, so steps of
+a constant size converge.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .. import checks
+from ..linalg import Curvature
+from ..pairwise import count, matrix, product, take
+from . import centers
+from .exact import default_rank, low_rank
+from .problem import Point, Problem, share
+from .quadratic import OnCenters, OnRows, Reading, own_curvatures
+from .risk import objectives, relative_error
+
+_LARGEST_RANK = 1024  # Beyond this the eigenvectors cost more than the passes that they save.
+_SAMPLE = 2048  # Rows on which the largest eigenvalue that is left is estimated.
+_POWER_STEPS, _POWER_MARGIN = 8, 1.25  # So few steps come this close to an eigenvalue.
+_FLOOR = 100  # Eigenvalues below this many eps of the largest are rounding.
+# A sketch overstates no direction by more than the first, nor understates one by the second.
+_SKETCH_MOST, _SKETCH_LEAST = 12, 0.3
+
+
+class Batch(NamedTuple):
+    """`rows` is None for all of them. A last batch that is not full ends in rows beyond n."""
+
+    rows: Array | None
+    batches: int
+
+    def of(self, tree: Any) -> Any:
+        """The batch's rows of each array; zeros beyond n."""
+        if self.rows is None:
+            return tree
+        return jax.tree.map(lambda a: a.at[self.rows].get(mode="fill", fill_value=0), tree)
+
+    def problem(self, whole: Problem) -> Problem:
+        if self.rows is None:
+            return whole
+        x, y = take((whole.x, whole.y), jnp.minimum(self.rows, len(whole.y) - 1))
+        return dataclasses.replace(whole, x=x, y=y, weights=self.of(whole.weights))
+
+
+class Direction(NamedTuple):
+    vector: Array
+    table: list[Array]
+    objective: Array  # The batch's share of J.
+    size: Float[Array, " k"]  # Its share of the gradient's square, in units of slopes² / weights.
+    stiffness: Array  # On this batch.
+    rate: Array  # See `Pace`.
+
+
+def table(problem: Problem, batches: int) -> list[Array]:
+    """What `Whitened` remembers of the batches, before it has seen one."""
+    if problem.centers is None or batches == 1:
+        return []
+    sizes = len(problem.y), count(problem.centers) + problem.intercept
+    return [jnp.zeros((size, problem.outputs), problem.kernel.dtype) for size in sizes]
+
+
+def _top_eigenvector(apply: Any, start: Array) -> tuple[Array, Array]:
+    def step(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        image = apply(pair[1]).astype(start.dtype)
+        return jnp.linalg.norm(image), share(image, jnp.linalg.norm(image))
+
+    return lax.fori_loop(0, _POWER_STEPS, step, (jnp.zeros((), start.dtype), start))
+
+
+class Flattened:
+    """On all the data: r ↦ (W F Fᵀ + μ)⁻¹ r, where K ≈ F Fᵀ and μ bounds the rest of K, plus reg.
+
+    Here r = slopes + reg · α is the whole gradient, so the minimiser stays where it is. With an
+    intercept the features F are centred, and the constant is one more.
+    """
+
+    def __init__(self, model: OnRows, batches: int, stiffness: Array, key: Array) -> None:
+        problem, wide = model.problem, model.device.wide
+        n, dtype, weights = count(problem.x), problem.kernel.dtype, problem.weights
+        system = problem.system(Curvature(weights[:, None]))
+        low = low_rank(system, min(default_rank(n, dtype), _LARGEST_RANK), key)
+        factor = low.factor.reshape(-1, n)
+        mean = factor @ weights / weights.sum() * problem.intercept
+        inner = (factor - mean[:, None]) * weights[None] @ (factor - mean[:, None]).T
+        values, vectors = jnp.linalg.eigh(inner.astype(wide))
+        self.model, self.values = model, jnp.maximum(values, 0)[:, None]
+        self.features = (factor - mean[:, None]).T @ vectors.astype(dtype)
+        self.mean = (vectors.T @ mean)[:, None]
+
+        # On a sample, what lies off the diagonal of K − F Fᵀ adds up to less than on all rows.
+        rows = jax.random.permutation(checks.wrap_key(key), n)[:_SAMPLE]
+        roots, sample = jnp.sqrt(weights[rows])[:, None], factor[:, rows]
+        rest = roots * (matrix(problem.kernel, take(problem.x, rows)) - sample.T @ sample) * roots.T
+        top, v = _top_eigenvector(lambda v: rest @ v, jnp.cos(rows.astype(dtype)))
+        top += (n / len(rows) - 1) * jnp.maximum(top - jnp.diagonal(rest) @ v**2, 0)
+        floor = _FLOOR * jnp.finfo(dtype).eps * (weights @ model.diagonal) + jnp.finfo(dtype).tiny
+        self.tail = jnp.maximum(_POWER_MARGIN * top, jnp.max(weights * low.leftover)) + floor
+
+        # The largest diagonal entry of the flattened K, which sets the noise of a batch.
+        mu = self.tail + problem.reg / stiffness
+        kept = self.features**2 @ (mu[None] / (self.values + mu[None])).astype(dtype)
+        kept += (mu / weights.sum())[None] * problem.intercept + low.leftover[:, None]
+        self.peak = jnp.max(weights[:, None] * kept, axis=0)
+
+    def __call__(self, point: Point, table: list, batch: Batch, stiffness: Array) -> Direction:
+        whole, wide = self.model.problem, self.model.device.wide
+        part, (alpha, b), reg = batch.problem(whole), point, whole.reg[None]
+        others = None if batch.rows is None else whole.x
+        values = product(whole.kernel, part.x, others, alpha).astype(wide)
+        own, features = batch.of((alpha, self.features))
+        predictions = values + b[None]
+        r = part.slopes(predictions) + reg * own
+        size = jnp.sum(
+            r.astype(wide) ** 2 / part.weights[:, None], 0, where=part.weights[:, None] > 0
+        )
+
+        seen = part.stiffness(predictions)
+        stiffness = jnp.maximum(stiffness, seen)
+        shift = whole.reg / stiffness
+        mu, r = (self.tail + shift)[None], batch.batches * r
+        drift = reg * alpha.astype(wide).sum(axis=0, keepdims=True) * whole.intercept
+        level = (r.astype(wide).sum(axis=0) - drift[0]) / whole.weights.sum() * whole.intercept
+        top = ((r.T @ features).T + self.mean * drift) / (self.values + mu)
+        spread = -whole.weights[:, None] * (self.features @ top.astype(r.dtype) + level[None])
+        rest = spread + r if batch.rows is None else spread.at[batch.rows].add(r, mode="drop")
+        vector = self.model.stack(Point(rest / mu, level - jnp.sum(self.mean * top, axis=0)))
+        step = mu[0] / (mu[0] + (batch.batches - 1) * (self.peak + shift))
+        objective = objectives(part, predictions, own * values).sum()
+        rate = step * shift / mu[0]
+        return Direction(vector * step[None] / stiffness, table, objective, size, seen, rate)
+
+    def estimate(self, point: Point, at: Reading, stiffness: Array) -> tuple[Array, Array]:
+        """The change that would make the predictions exact, roughly; and the `error`."""
+        problem, reg = self.model.problem, self.model.problem.reg[None]
+        # A row's r over its curvature; but a row with less than reg / k(x, x) moves f less.
+        faint = reg / self.model.diagonal.max()
+        if problem.loss is None:
+            change = -share(
+                at.gradient,
+                jnp.maximum(at.curvature.values, jnp.minimum(faint, problem.weights.max())),
+            )
+        else:
+            change = -at.curvature.times(at.gradient, 1 / (at.curvature.values + faint))
+            change -= at.images[2]
+        if problem.intercept:  # f and b can be wrong in ways that cancel on the rows.
+            mu = (self.tail + problem.reg / stiffness)[None]
+            give = jnp.sum(self.mean**2 * mu / (self.values + mu), axis=0, keepdims=True)
+            hidden = (give + mu / problem.weights.sum()) * jnp.abs(point.coefficients.sum(0))[None]
+            change += jnp.copysign(hidden, change)
+        return change, at.error
+
+
+class Whitened:
+    """On centres: the gradient in u, over an estimate of the Hessian where the loss is stiffest.
+
+    With batches, a table keeps each row's last slope and their pull on u (Defazio, Bach and
+    Lacoste-Julien's SAGA), so that a batch brings only what has changed.
+    """
+
+    def __init__(self, model: OnCenters, batches: int, stiffness: Array, key: Array) -> None:
+        problem, span = model.problem, model.span
+        self.model, self.key = model, checks.wrap_key(key)
+        curvature = Curvature(problem.weights.astype(model.device.wide)[:, None])
+        shift = problem.reg / stiffness
+        self.precondition = centers.preconditioner(span, curvature, shift, self.key)
+        top = _SKETCH_MOST
+        if batches < _SKETCH_MOST:  # With more, their noise limits the step.
+            hessian = centers.hessian(span, curvature, shift)
+            start = jax.random.normal(self.key, (span.size, len(shift)), model.device.wide)
+            top, _ = _top_eigenvector(lambda u: self.precondition(hessian(u, False)), start)
+            top = _POWER_MARGIN * jnp.maximum(top, 1)
+        self.step = 1 / (top + batches - 1)
+
+    def __call__(self, point: Point, table: list, batch: Batch, stiffness: Array) -> Direction:
+        model, whole = self.model, self.model.problem
+        part, u = batch.problem(whole), model.stack(point).astype(model.device.wide)
+        known = batch.of(table[0]) if table else jnp.zeros((len(part.y), 1), part.weights.dtype)
+        pulled, predictions = dataclasses.replace(model.span, x=part.x).sweep(
+            model.span.point(u),
+            lambda predictions, rows: part.with_targets(*rows[:2]).slopes(predictions) - rows[2],
+            (part.y, part.weights, known),
+            True,
+        )
+        gradient = batch.batches * pulled + whole.reg[None] * model.span.penalised(u)
+        if table:
+            gradient += table[1]
+            table = [
+                table[0].at[batch.rows].set(part.slopes(predictions), mode="drop"),
+                table[1] + pulled,
+            ]
+        vector = self.precondition(gradient)
+        seen = part.stiffness(predictions)
+        stiffness = jnp.maximum(stiffness, seen)
+        squares = model.unstack(u).coefficients ** 2 / batch.batches
+        objective = objectives(part, predictions, squares).sum()
+        size = jnp.abs(jnp.sum(gradient * vector, axis=0)) / batch.batches**2
+        rate = jnp.full(1, self.step * _SKETCH_LEAST)
+        return Direction(vector * self.step / stiffness, table, objective, size, seen, rate)
+
+    def estimate(self, point: Point, at: Reading, stiffness: Array) -> tuple[Array, Array]:
+        """The change that would make the predictions exact, roughly; and the `error`."""
+        model, problem = self.model, self.model.problem
+        if problem.loss is None:  # As from conjugate gradients on centres.
+            u = self.precondition(at.gradient)
+            gap = jnp.abs(jnp.sum(at.gradient * u, axis=0)) / 2
+            each = objectives(problem, at.predictions, point.coefficients**2)
+            error = relative_error(problem, gap, each)
+        else:
+            triangles = model.factorise(own_curvatures(at.curvature), self.key)
+            u, error = model.preconditioner(triangles)(at.gradient), at.error
+        d = model.unstack(-u)
+        return model.values(d) + d.intercept[None], error
