@@ -18,7 +18,8 @@ from ..tracing import Device, deferred
 from . import batches
 
 # reg stays above this share of the trace of W K, so that `ridge` converges; by float size.
-_LEAST_REG = {4: 2e-7, 8: 1e-13}
+_LEAST_REG = {4: 2e-7, 8: 1e-11}
+_MANY_ROWS = 10_000  # Beyond, the floor grows as √n, like the rounding of a sum.
 _TRACE_ROWS = 64  # That estimate the trace.
 
 
@@ -105,7 +106,9 @@ class Objective(eqx.Module):
         rows = jnp.argsort(self.weights == 0)[:_TRACE_ROWS]
         diagonal = matrix_diagonal(*embed(kernel, dtype, self.x[rows]))
         typical = jnp.mean(jnp.abs(diagonal), where=self.weights[rows] > 0)
-        return _LEAST_REG[dtype.itemsize] * self.weights.sum() * typical + jnp.finfo(dtype).tiny
+        crowding = jnp.maximum(jnp.sum(self.weights > 0, dtype=dtype) / _MANY_ROWS, 1)
+        share = _LEAST_REG[dtype.itemsize] / jnp.sqrt(crowding)
+        return share * self.weights.sum() * typical + jnp.finfo(dtype).tiny
 
     def _problem(self, parameters: Parameters, batch: Any) -> Problem:
         (kernel, reg), x, y, weights = self.natural(parameters), self.x, self.y, self.weights

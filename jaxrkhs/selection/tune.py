@@ -74,7 +74,7 @@ def tune(
 
     Args:
         reg: the start; a scalar, or one for each column of y. It is kept above a floor, below
-            which `ridge` would not converge: 1e-8 of the trace of K in float32, 1e-13 in float64.
+            which `ridge` may not converge: at most 2e-7 of K's trace in float32, 1e-11 in float64.
         criterion: "loo" is the mean of the squared `loo_residuals`. It sees only the ratio of reg
             to the kernel's scale. "likelihood" is minus `log_marginal_likelihood`, for error bars:
             give the kernel a scale to learn, as in `1.0 * kernel`.
@@ -175,12 +175,13 @@ def _step(optimizer: Any, objective: Objective, state: _State) -> _State:
     # A step into a breakdown is taken half back.
     retreat = jax.tree.map(lambda a, b: (a + b) / 2, parameters, state.kept)
     moved = optax.apply_updates(parameters, updates), advanced
-    moved = _select(sound, moved, (retreat, state.optimizer))
+    new, advanced = _select(sound, moved, (retreat, state.optimizer))
     better = sound & (objective.batched | ~(value > jnp.nanmin(state.values)))
-    kept = _select(better, (parameters, objective.criterion(value)), (state.kept, state.error))
+    found = parameters, objective.criterion(value)
+    kept, error = _select(better, found, (state.kept, state.error))
     values = state.values.at[index].set(jnp.where(sound, value, jnp.nan))
     done = index >= len(values) - 1
-    return _State(*moved, *kept, values, state.before_search, state.key, index, done)
+    return _State(new, advanced, kept, error, values, state.before_search, state.key, index, done)
 
 
 def _end(shape: tuple[int, ...], objective: Objective, state: _State) -> Tuned:

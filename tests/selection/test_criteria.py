@@ -125,6 +125,21 @@ def test_first_and_second_derivatives_also_at_repeated_eigenvalues(x64):
         assert_close(flat(second(inputs, direction)), expected, 1e-6)
 
 
+def test_a_second_derivative_with_a_reg_for_each_target(x64):
+    y, regs = normal(0, 4, 2), np.array([0.1, 0.5])
+
+    def total(t):
+        arguments = rk.RBF(t), SQUARE, y, t * regs
+        return rk.log_marginal_likelihood(*arguments) + rk.loo_residuals(*arguments).sum()
+
+    def expected(t):
+        arguments = t, SQUARE, y, t * regs
+        return exact.likelihood(*arguments) + exact.refitted_residuals(*arguments).sum()
+
+    bend = (expected(1 + 1e-4) - 2 * expected(1.0) + expected(1 - 1e-4)) / 1e-8
+    assert_close(jax.jit(jax.grad(jax.grad(total)))(1.0), bend, 1e-5)
+
+
 def test_the_derivative_in_a_weight_of_zero(x64):
     y, weights = np.array([1.0, -2, 0.5, 3]), np.array([0.0, 1, 2, 3])
     direction = np.eye(4)[0]
