@@ -107,7 +107,8 @@ def require(value: Any, name: str, test: Callable[[Any], Any], what: str) -> Non
     """In an eager call, require `test` of every entry. `test` may use operators only."""
     if not (eager() and known(value)):
         return
-    on_host = not isinstance(value, jax.Array) or next(iter(value.devices())).platform == "cpu"
+    devices = [d.platform for d in value.devices()] if isinstance(value, jax.Array) else ["cpu"]
+    on_host = devices == ["cpu"]
     good = test(np.asarray(value) if on_host else value)
     if not good.all():
         place = np.unravel_index(np.argmin(np.asarray(good)), value.shape)

@@ -1,8 +1,8 @@
 """Kernel ridge regression."""
 
+import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
@@ -11,11 +11,13 @@ from .. import checks
 from ..kernels import Kernel
 from ..progress import interruptible
 from ..solvers import centers as on_centers
-from ..solvers.exact import CG, MAX_STEPS, Cholesky, Method, choose
+from ..solvers.exact import CG, MAX_STEPS, Cholesky, Method, Race, choose
 from ..solvers.preconditioned import Descent
 from ..solvers.problem import Outcome, Problem, Settings
 from ..solvers.ridge import solve_ridge
 from ..space.centers import first_occurrences
+from ..tracing import compiled
+from ..tracing.meshes import mesh_of
 from .implicit import Memo, differentiable, smooth
 from .minimise import minimise
 from .request import Request, finish
@@ -72,14 +74,30 @@ def ridge(
     if isinstance(solver, Cholesky) and centers is None:
         alternative = "Use solver=CG(), which does not store K, or centers=."
         checks.fits_in_memory(0.6 * n * n, request.dtype, f"Cholesky() on {n:,} rows", alternative)
-    method = solver or choose(n, request.outputs, len(regs), request.dtype)
+    method = solver or choose(
+        n, request.outputs, len(regs), request.dtype, bool(mesh_of(request.x))
+    )
     problem = request.problem(regs, intercept)
     settings = request.settings(init, tol, cap, key, "ridge" if progress else None)
-    outcome = interruptible(lambda: _ridge(problem, settings, method, request.shape), progress)
+
+    def run(method: Method) -> Outcome:
+        return interruptible(lambda: _ridge(problem, settings, method, request.shape), progress)
+
+    if isinstance(method, Race) and centers is None and checks.eager():
+        outcome = run(dataclasses.replace(method, finish=False))
+        stopped = outcome.steps >= method.steps or np.isnan(outcome.objective)
+        if not outcome.converged and stopped and outcome.steps < cap:
+            outcome = run(Cholesky())
+    else:
+        outcome = run(method)
     return deliver(request.solution(outcome), "ridge", lambda: _advice(request, outcome, cap))
 
 
-@jax.jit(static_argnums=(2, 3))
+def _factorises(problem: Problem, settings: Settings, method: Method, shape: Any) -> bool:
+    return isinstance(method, Cholesky) and problem.centers is None
+
+
+@compiled(static_argnums=(2, 3), gather=_factorises)
 def _ridge(problem: Problem, settings: Settings, method: Method, shape: tuple[int, ...]) -> Outcome:
     held, settings = lax.stop_gradient((problem, settings))
     if problem.centers is None:

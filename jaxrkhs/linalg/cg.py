@@ -45,7 +45,7 @@ def conjugate_gradients(
     *,
     start: Vectors | None = None,
     coupled: bool = False,
-    verify: bool = True,
+    verify: Any = True,
     label: str | None = None,
 ) -> tuple[Iterate, Array, Array]:
     """Solve A · solution = rhs. Returns the best iterate, the steps, and whether it broke down.
@@ -56,7 +56,9 @@ def conjugate_gradients(
 
     The residual that the steps carry along drifts from the true one. So when it says "solved",
     one pass `apply(solution, True)` recomputes it, and the steps restart from there if need be.
+    Without `verify`, the carried residual is trusted.
     """
+    verify = jnp.asarray(verify)
 
     def dot(a: Vectors, b: Vectors) -> Array:
         return jnp.sum(a * b, axis=None if coupled else 0).reshape(1, -1)
@@ -86,17 +88,17 @@ def conjugate_gradients(
 
         excess, error = judge(solution, residual, preconditioned)
         current, steps = Iterate(solution, residual, excess), state.steps + ~verifying
-        better = (verifying | (not verify)) & ~(excess >= state.best.excess)
+        better = verifying & ~(excess >= state.best.excess)
         better &= (excess == excess) | jnp.isinf(state.best.excess)
-        best = jax.tree.map(lambda a, b: _by_column(better, a, b), current, state.best)
+        best = jax.tree.map(lambda a, b: _by_column(better | ~verify, a, b), current, state.best)
         broke = state.broke | jnp.any(wanted & ~moving)
         # The steps go a little further than asked, to leave room for the drift.
         finished = ~jnp.any((excess > 0.9) & moving[0]) | (steps >= max_steps)
         gaining = (excess > 1) & (excess < _LEAST_GAIN * state.best.excess)
         ended = ~jnp.any(gaining) | (steps >= max_steps)
-        done = jnp.where(verifying, ended, finished & (not verify))
+        done = jnp.where(verifying, ended, finished & ~verify)
         return _State(
-            current, best if verify else current, direction, preconditioned, energy,
+            current, best, direction, preconditioned, energy,
             ~verifying & finished, broke, steps, jnp.max(error), done,
         )  # fmt: skip
 

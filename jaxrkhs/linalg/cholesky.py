@@ -11,11 +11,11 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.lax.linalg import triangular_solve
 from jaxtyping import Array, Float
 
 from ..pairwise import as_vector, even_size, join, split
 from ..tracing import Device
+from .lapack import lower_factor, substitute
 
 Blocks = Callable[[Array, Array], Array]
 """(i, j) ↦ that tile of a matrix, for i ≥ j. What lies beyond the last row is ignored."""
@@ -69,9 +69,7 @@ class Triangle(eqx.Module):
     def _substitute(self, v: Array, transposed: bool) -> Array:
         v = v.astype(self.tiles.dtype)
         if len(self.tiles) == 1:
-            return triangular_solve(
-                self.tiles[0], v, left_side=True, lower=True, transpose_a=transposed
-            )
+            return substitute(self.tiles[0], v, transposed=transposed)
 
         def step(parts: Array, item: tuple[Array, Array, Array]) -> tuple[Array, None]:
             tile, i, j = item
@@ -121,7 +119,7 @@ def cholesky(blocks: Blocks, n: int, size: int, dtype: Any, jitter: Any = 0.0) -
 
 
 def _factorise_tile(tile: Array) -> tuple[Array, Array]:
-    lower = lax.linalg.cholesky(tile, symmetrize_input=False)
+    lower = lower_factor(tile)
     logdet = 2 * jnp.sum(jnp.log(jnp.diagonal(lower)))
     return lower, jnp.where(jnp.isfinite(logdet), logdet, jnp.nan)
 
@@ -143,11 +141,11 @@ def _factorise(load: Blocks, tiles: Array, side: int) -> tuple[Array, Array]:
 
         def on_diagonal(rest: Array) -> tuple[Array, Array, Array]:
             lower, more = _factorise_tile(rest)
-            return triangular_solve(lower, eye, left_side=True, lower=True), lower, logdet + more
+            return substitute(lower, eye), lower, logdet + more
 
         def below(rest: Array) -> tuple[Array, Array, Array]:
             # Transposed, a tile is already in LAPACK's column order.
-            return triangular_solve(lower, rest.T, left_side=True, lower=True).T, lower, logdet
+            return substitute(lower, rest.T).T, lower, logdet
 
         rest = lax.fori_loop(0, j, subtract, load(i, j))
         tile, *others = lax.cond(i == j, on_diagonal, below, rest)

@@ -12,6 +12,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..pairwise import Embedded, Points, count, even_size, matrix, matrix_diagonal, take
+from ..tracing import Device, deferred
+from ..tracing.meshes import divided
+from .lapack import lower_factor, substitute
 
 _BLOCK = 256  # Pivots a round: enough for a matrix product to run at full speed.
 _PROPOSALS = 2  # Candidates a pivot, as those that explain each other are turned down.
@@ -64,7 +67,7 @@ def pivoted_cholesky(
         among = unexplained(state, proposed, among, everywhere=False)
         chance = jax.random.uniform(thin, proposed.shape, kernel.dtype)
         bar = jnp.maximum(chance * jnp.diagonal(among), floor[proposed])
-        chosen, lower, accepted = _thin(among, bar, block, rank - state.rank)
+        chosen, lower, accepted = _thin(among, bar, floor[proposed], rank - state.rank, block=block)
         pivots, live = proposed[chosen], jnp.arange(block) < accepted
 
         rows = matrix(kernel, take(x, pivots), x, precise=True)
@@ -87,7 +90,7 @@ def pivoted_cholesky(
         return (state.rank < rank) & (gain > negligible) & (jnp.sum(weights * state.leftover) > 0)
 
     empty = LowRank(
-        jnp.zeros((blocks, block, n), kernel.dtype),
+        divided(jnp.zeros((blocks, block, n), kernel.dtype), -1),
         jnp.zeros(blocks * block, jnp.int32),
         jnp.int32(0),
         jnp.maximum(diagonal, 0),
@@ -95,11 +98,39 @@ def pivoted_cholesky(
     return lax.while_loop(unfinished, extend, (empty, key, jnp.array(jnp.inf, kernel.dtype)))[0]
 
 
-def _thin(among: Array, bar: Array, block: int, room: Array) -> tuple[Array, Array, Array]:
-    """Accept proposals in turn, each if what the accepted ones leave of it is above its `bar`.
+@deferred(lambda among, *_: among.size)
+def _thin(device: Device, among: Array, bar: Array, floor: Array, room: Array, block: int) -> Any:
+    """The accepted proposals' places, their Cholesky factor, and their number, at most `room`."""
+    if device.platform == "cpu":
+        return _thin_in_turn(among, bar, block, room)
+    return _thin_at_once(among.astype(device.wide), bar, floor, block, room)
 
-    That gives the distribution of pivots drawn one at a time. Returns their places among the
-    proposals, their Cholesky factor, and their number.
+
+def _thin_at_once(among: Array, bar: Array, floor: Array, block: int, room: Array) -> Any:
+    """Accept each proposal of which all the earlier ones leave more than its `bar`.
+
+    That takes two factorisations, where a step for each pivot would leave an accelerator idle.
+    """
+
+    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        jitter = 4 * carry[1]
+        return jnp.diagonal(lower_factor(among + jnp.diag(jitter))) ** 2, jitter
+
+    def failed(carry: tuple[Array, Array]) -> Array:
+        return jnp.isnan(carry[0]).any() & jnp.all(carry[1] < floor / jnp.finfo(bar.dtype).eps)
+
+    floor = jnp.maximum(floor, jnp.finfo(bar.dtype).tiny).astype(among.dtype)
+    left, jitter = lax.while_loop(failed, attempt, (floor * jnp.nan, floor / 4))
+    good = left - jitter > bar
+    chosen = jnp.argsort(~good)[:block].astype(jnp.int32)
+    lower = lower_factor((among + jnp.diag(jitter))[chosen][:, chosen]).astype(bar.dtype)
+    return chosen, lower, jnp.minimum(good.sum(dtype=jnp.int32), jnp.minimum(block, room))
+
+
+def _thin_in_turn(among: Array, bar: Array, block: int, room: Array) -> Any:
+    """Accept each proposal of which the accepted ones leave more than its `bar`.
+
+    That gives exactly the distribution of pivots drawn one at a time.
     """
 
     def candidates(carry: tuple[Array, ...]) -> Array:
@@ -133,4 +164,4 @@ def _inverse(lower: Array, live: Array) -> Array:
     """The inverse of the `live` corner of a lower triangle, with zeros around it."""
     eye = jnp.eye(len(lower), dtype=lower.dtype)
     lower = jnp.where(live[:, None], lower, eye)
-    return lax.linalg.triangular_solve(lower, eye * live[:, None], left_side=True, lower=True)
+    return substitute(lower, eye * live[:, None])

@@ -34,8 +34,9 @@ from ..kernels import Product as KernelProduct
 from ..kernels.base import Scaled, Sum, release
 from ..kernels.parameters import per_feature
 from ..tracing import Device
+from ..tracing.meshes import over_rows
 from .embedding import Embedded, Points, cost, count, take, terms
-from .tiles import scan, split
+from .tiles import each, even_size, scan, split
 
 Result = TypeVar("Result")
 
@@ -45,14 +46,16 @@ _VALUE_ERROR = {4: 8e-5, 8: 1e-11}
 _PRECISE_ERROR = {4: 1e-6, 8: 1e-11}
 # The typical error that a form may leave in K v, as a share of its spread.
 _PRODUCT_ERROR = {4: 1e-4, 8: 2e-8}
-_WITNESSES = 16  # Rows of K v on which that is estimated.
+_WITNESSES, _WITNESS_WIDTH = 16, 2**17  # The rows of K v that show it, and their tiles' columns.
 
 # DIFFERENCES alone, which compiles fastest, serves up to this many features, rows, or operations.
 _FEW_FEATURES = {"cpu": 2, "gpu": 32, "tpu": 8}
 _FEW_ROWS = 4
 _LITTLE_WORK = 2**21
+_TENSOR_CORE_MARGIN = 4  # They truncate their sums where other units round.
 _WIDE_FEATURES = 5  # From here WIDE beats DIFFERENCES.
 _UNROLLED = {"cpu": 16, "gpu": 32, "tpu": 32}  # Features whose differences fuse into one loop.
+_COMPACT = 4  # The same where the form is all but never taken, and so should compile fast.
 
 
 class Form(enum.Enum):
@@ -72,12 +75,21 @@ class Tiler(eqx.Module):
     origins: list[Array | None]
     form: Form = eqx.field(static=True)
     device: Device = eqx.field(static=True)
+    unrolled: int = eqx.field(static=True, default=_COMPACT)
 
     @property
     def cancellation(self) -> float:
         """The relative rounding of the terms that cancel in r²."""
         dtype = np.float64 if self.form is Form.WIDE else self.kernel.dtype
-        return 0.0 if self.form is Form.DIFFERENCES else float(np.finfo(dtype).eps)
+        eps = float(np.finfo(dtype).eps) * (_TENSOR_CORE_MARGIN if self._precision else 1)
+        return 0.0 if self.form is Form.DIFFERENCES else eps
+
+    @property
+    def _precision(self) -> lax.DotAlgorithmPreset | None:
+        """Six bfloat16 products have float32's accuracy, and unlike one they use tensor cores."""
+        narrow = self.form is Form.EXPANDED and self.kernel.dtype == np.float32
+        on_gpu = self.device.platform == "gpu"
+        return lax.DotAlgorithmPreset.BF16_BF16_F32_X6 if narrow and on_gpu else None
 
     def rows(self, x: Points) -> list[Array]:
         return self._lift(x, lambda p, half, one: [half, one, p])
@@ -109,9 +121,9 @@ class Tiler(eqx.Module):
                 checks.shape(values, name, (len(x), len(z)), "a kernel gives one scalar a pair")
                 return values
             if self.form is Form.DIFFERENCES:
-                r2 = _differences(self.device, x, z, jnp.abs(term.lengthscale))
+                r2 = _differences(x, z, jnp.abs(term.lengthscale), self.unrolled)
             else:
-                r2 = -2 * (x @ z.T).astype(dtype)
+                r2 = -2 * jnp.matmul(x, z.T, precision=self._precision).astype(dtype)
             return term.guarded_profile(r2).astype(dtype)
 
         kernel = release(checks.cast(self.kernel.kernel, dtype))
@@ -154,9 +166,14 @@ def with_best_form(
     parts = list(_terms(kernel, z))
     origins = [lax.stop_gradient(x.mean(axis=0)) if _is_radial(t) else None for t, x in parts]
     guarded = v is not None and careful is not False
+    candidates = _candidates(device, kernel, n, z, precise, guarded)
+    rare = any(
+        form is Form.WIDE or form is Form.EXPANDED and t != kernel.dtype for form, t in candidates
+    )
+    unrolled = _COMPACT if rare else _UNROLLED[device.platform]
     tilers = [
-        Tiler(dataclasses.replace(kernel, dtype=dtype), origins, form, device)
-        for form, dtype in _candidates(device, kernel, n, z, precise, guarded)
+        Tiler(dataclasses.replace(kernel, dtype=dtype), origins, form, device, unrolled)
+        for form, dtype in candidates
     ]
     if len(tilers) == 1:
         return body(tilers[0])
@@ -181,13 +198,14 @@ def with_best_form(
 
 def exact_tiler(device: Device, kernel: Embedded) -> Tiler:
     """The form that is accurate for all points."""
-    return Tiler(kernel, [None for _ in terms(kernel.kernel, None)], Form.DIFFERENCES, device)
+    origins: list[Array | None] = [None for _ in terms(kernel.kernel, None)]
+    return Tiler(kernel, origins, Form.DIFFERENCES, device, _UNROLLED[device.platform])
 
 
 def _candidates(
     device: Device, kernel: Embedded, n: int, z: Points, precise: bool, guarded: bool
 ) -> list[tuple[Form, np.dtype]]:
-    """The forms worth compiling, fastest first, each with its float type. The last always holds."""
+    """The forms worth compiling, with their float types: fastest first, and last the surest."""
     parts, own = list(_terms(kernel, z)), kernel.dtype
     features = max((x.shape[1] for term, x in parts if _is_radial(term)), default=0)
     # A user's own code is run in the type that the user gave.
@@ -217,10 +235,20 @@ def _errors(term: Any, z: Array, origin: Array, eps: np.ndarray) -> Array:
 
 def _product_noise(tiler: Tiler, z: Points, v: Array) -> Array:
     """How many times K v magnifies independent relative errors in K, against its own spread."""
-    witnesses = take(z, slice(None, None, -(-count(z) // _WITNESSES)))
-    values = tiler.tile(tiler.rows(witnesses), tiler.columns(z))
+    witnesses = take(z, np.arange(0, count(z), -(-count(z) // _WITNESSES)))
+    rows = tiler.rows(witnesses)
     v = v / jnp.maximum(jnp.max(jnp.abs(v), axis=0, keepdims=True), jnp.finfo(v.dtype).tiny)
-    noise, signal = jnp.mean(values**2 @ v**2, axis=0), jnp.var(values @ v, axis=0)
+
+    def moments(part: tuple[Points, Array]) -> Array:
+        values = tiler.tile(rows, tiler.columns(part[0]))
+        return jnp.stack([values**2 @ part[1] ** 2, values @ part[1]])
+
+    def local(z: Points, v: Array) -> tuple[None, Array]:
+        size = even_size(len(v), _WITNESS_WIDTH)
+        return None, each(moments, (split(z, size), split(v, size, fill="constant"))).sum(axis=0)
+
+    squares, sums = over_rows(local, z, v)[1]
+    noise, signal = jnp.mean(squares, axis=0), jnp.var(sums, axis=0)
     return jnp.sqrt(jnp.max(jnp.where(noise > 0, noise / signal, 0)))
 
 
@@ -274,7 +302,7 @@ def _scaled(term: Radial, x: Array, origin: Array, dtype: Any) -> Array:
     return (x.astype(dtype) - origin.astype(dtype)[None]) * inverse
 
 
-def _differences(device: Device, x: Array, z: Array, lengthscale: Array) -> Array:
+def _differences(x: Array, z: Array, lengthscale: Array, unrolled: int) -> Array:
     """r², from differences taken before anything is rounded, and with no n × m × d array."""
     d, shared = x.shape[1], lengthscale.size == 1
     inverse = jnp.broadcast_to(1 / lengthscale.ravel(), (d,))
@@ -286,9 +314,9 @@ def _differences(device: Device, x: Array, z: Array, lengthscale: Array) -> Arra
             total = square if total is None else total + square
         return total, None
 
-    if d <= _UNROLLED[device.platform]:
+    if d <= unrolled:
         r2, _ = add(None, (x.T, z.T, inverse))
     else:
-        groups = split((x.T, z.T, inverse), _UNROLLED[device.platform] // 2, fill="constant")
+        groups = split((x.T, z.T, inverse), unrolled // 2, fill="constant")
         r2, _ = scan(add, jnp.zeros((len(x), len(z)), x.dtype), groups)
     return r2 * inverse[0] ** 2 if shared else r2

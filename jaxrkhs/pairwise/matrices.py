@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..tracing import Device, deferred
+from ..tracing.meshes import over_rows, row_axes
 from .embedding import Embedded, Points, cost, count, take, terms
 from .forms import Form, Tiler, exact_tiler, with_best_form
 from .tiles import each, even_size, join, scan, split
@@ -30,21 +31,26 @@ def _matrix(device: Device, kernel: Embedded, x: Points, z: Points | None, preci
     others = x if z is None else z
     n, m = count(x), count(others)
 
-    def compute(tiler: Tiler) -> Array:
-        rows, columns = tiler.rows(x), tiler.columns(others)
-        largest = tiler.largest_tile(x)
+    def block(tiler: Tiler, x: Points, z: Points) -> Array:
+        rows, columns, largest = tiler.rows(x), tiler.columns(z), tiler.largest_tile(x)
         single = len(list(terms(kernel.kernel, x))) == 1
         if largest is None and single and tiler.form is Form.EXPANDED and not device.differentiated:
-            values = tiler.tile(rows, columns)  # One fused pass, with no temporary.
-        else:
-            width = even_size(m, largest or device.workspace // 256)
-            height = even_size(n, largest or device.workspace // width)
-            values = _assemble(tiler, rows, columns, height, width)
-        if z is None and tiler.form is not Form.DIFFERENCES:
-            # There r² = 0 exactly, which an expansion only comes close to.
-            index = jnp.arange(n)
-            values = values.at[index, index].set(matrix_diagonal(kernel, x), unique_indices=True)
-        return values
+            return tiler.tile(rows, columns)  # No temporary is needed.
+        width = even_size(count(z), largest or device.workspace // 256)
+        height = even_size(count(x), largest or device.workspace // width)
+        return _assemble(tiler, rows, columns, height, width)
+
+    def compute(tiler: Tiler) -> Array:
+        if n < m and row_axes():  # The longer side is the one to divide among devices.
+            return over_rows(lambda z, _: (block(tiler, x, z).T, None), others)[0].T
+        values, _ = over_rows(lambda x, _: (block(tiler, x, others), None), x)
+        if z is not None or tiler.form is Form.DIFFERENCES:
+            return values
+        # On the diagonal r² = 0 exactly, which an expansion only comes close to.
+        index, diagonal = jnp.arange(n), matrix_diagonal(kernel, x)
+        if row_axes():
+            return jnp.where(index[:, None] == index[None], diagonal[:, None], values)
+        return values.at[index, index].set(diagonal, unique_indices=True)
 
     return with_best_form(device, kernel, n, others, compute, precise=precise)
 
@@ -74,6 +80,8 @@ def _diagonal(device: Device, kernel: Embedded, x: Points) -> Array:
         lifted = tiler.rows(take(point, None))
         return tiler.tile(lifted, lifted)[0, 0]
 
-    n = count(x)
-    size = even_size(n, tiler.largest_tile(x) or max(device.workspace // cost(kernel, x), 1))
-    return join(each(jax.vmap(one), split(x, size)), n)
+    def local(x: Points, _: None) -> tuple[Array, None]:
+        most = tiler.largest_tile(x) or max(device.workspace // cost(kernel, x), 1)
+        return join(each(jax.vmap(one), split(x, even_size(count(x), most))), count(x)), None
+
+    return over_rows(local, x)[0]

@@ -1,5 +1,6 @@
 """K(x, z) v, tile by tile."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,16 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..tracing import Device, deferred
+from ..tracing.meshes import across, row_axes
 from .embedding import Embedded, Points, count, take
-from .forms import Tiler, with_best_form
+from .forms import Form, Tiler, with_best_form
 from .matrices import matrix
 from .tiles import as_vector, each, even_size, join, scan, split
 
 # Tiles, by platform. A CPU's stay in its cache; an accelerator's must keep all its cores busy.
 _SIDE = {"cpu": 1024, "gpu": 8192, "tpu": 4096}
+_DIFFERENTIATED_SIDE = {"cpu": 512, "gpu": 2048, "tpu": 2048}
+_FUSED_COLUMNS = 8
 
 
 def product(
@@ -52,38 +56,57 @@ def _fold(mapped: Any, kernel: Embedded, x: Points, z: Points, v: Array, careful
 def _product(
     device: Device, kernel: Embedded, x: Points, z: Points | None, v: Array, careful: Any
 ) -> Array:
-    n, side = count(x), _SIDE[device.platform]
-    symmetric = z is None and n > 2 * side and not device.differentiated
+    side = _SIDE[device.platform]
+    symmetric = z is None and count(x) > 2 * side and not (device.differentiated or row_axes())
     z = x if z is None else z
 
     def compute(tiler: Tiler) -> Array:
-        largest = tiler.largest_tile(x)
-        if symmetric:
-            size = even_size(n, min(side, largest or side))
+        if symmetric and not _fuses(tiler, v):
+            size = even_size(len(v), min(side, tiler.largest_tile(x) or side))
             rows, columns = split((tiler.rows(x), tiler.columns(x)), size)
 
             def tile(_: Array, i: Array, j: Array) -> Array:
                 return tiler.tile(take(rows, i), take(columns, j))
 
             return _symmetric(tile, size, v.astype(tiler.kernel.dtype)).astype(v.dtype)
-        most = side // 2 if device.differentiated else 2 * side
-        height = even_size(n, min(most, largest or most))
-        width = even_size(len(v), largest or max(side, side * side // 2 // height))
-        tiles = split(tiler.columns(z), width), split(v, width, fill="constant")
+        return across(functools.partial(_general, tiler), x, z, v).astype(v.dtype)
 
-        def strip(points: Points) -> Array:
-            rows = tiler.rows(points)
+    v_to_guard = None if careful is None else v
+    return with_best_form(device, kernel, count(x), z, compute, v=v_to_guard, careful=careful)
 
-            def add(total: Array, tile: tuple[Any, Array]) -> tuple[Array, None]:
-                return total + _times(tiler.tile(rows, tile[0]), tile[1]), None
 
-            return scan(add, jnp.zeros((height, v.shape[1]), device.wide), tiles)[0].astype(v.dtype)
+def _fuses(tiler: Tiler, v: Array) -> bool:
+    """Whether differences, profile and sum make one accelerator kernel that writes no tile."""
+    on_accelerator = tiler.device.platform != "cpu"
+    return on_accelerator and tiler.form is Form.DIFFERENCES and v.shape[1] <= _FUSED_COLUMNS
 
-        return join(each(strip, split(x, height)), n)
 
-    return with_best_form(
-        device, kernel, n, z, compute, v=None if careful is None else v, careful=careful
-    )
+def _general(tiler: Tiler, x: Points, z: Points, v: Array) -> Array:
+    n, device, largest = count(x), tiler.device, tiler.largest_tile(x)
+    side = _SIDE[device.platform]
+    if device.differentiated:  # A derivative holds several tiles at once.
+        side = _DIFFERENTIATED_SIDE[device.platform]
+    most = side if device.differentiated else 2 * side
+    height = even_size(n, min(most, largest or most))
+    width = even_size(len(v), largest or max(_SIDE[device.platform], side * side // 2 // height))
+    tiles = split(tiler.columns(z), width), split(v, width, fill="constant")
+
+    def times(tile: Array, v: Array) -> Array:
+        # A column as a sum fuses with the making of the tile, which then never reaches memory.
+        if v.shape[1] == 1 or _fuses(tiler, v):
+            return jnp.stack([jnp.sum(tile * column[None], axis=1) for column in v.T], axis=1)
+        return tile @ v
+
+    def strip(points: Points) -> Array:
+        rows = tiler.rows(points)
+
+        def add(total: Array, tile: tuple[Any, Array]) -> tuple[Array, None]:
+            return total + times(tiler.tile(rows, tile[0]), tile[1]), None
+
+        zeros = jnp.zeros((height, v.shape[1]), jnp.promote_types(device.wide, v.dtype))
+        return scan(add, zeros, tiles)[0]
+
+    return join(each(strip, split(x, height)), n)
 
 
 def stored_product(device: Device, kernel: Embedded, x: Points) -> Callable[[Array], Array]:
@@ -95,11 +118,6 @@ def stored_product(device: Device, kernel: Embedded, x: Points) -> Callable[[Arr
         _pairs(count(points)),
     )
     return lambda v: _symmetric(lambda place, i, j: tiles[place], size, v.astype(kernel.dtype))
-
-
-def _times(tile: Array, v: Array) -> Array:
-    # One column as a sum fuses with the making of the tile, which then never reaches memory.
-    return jnp.sum(tile * v.T, axis=1, keepdims=True) if v.shape[1] == 1 else tile @ v
 
 
 def _pairs(tiles: int) -> tuple[Array, Array]:

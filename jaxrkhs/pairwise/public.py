@@ -1,18 +1,18 @@
 """`gram`, `diagonal`, `matvec` and `check_kernel`."""
 
-import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .. import checks
 from ..kernels import Kernel
+from ..tracing import compiled
 from .embedding import admit, embed
 from .matrices import matrix, matrix_diagonal
 from .products import product
 
-_matrix = jax.jit(matrix, static_argnames="precise")
-_diagonal = jax.jit(matrix_diagonal)
-_product = jax.jit(product)
+_matrix = compiled(matrix, static_argnames="precise")
+_diagonal = compiled(matrix_diagonal)
+_product = compiled(product)
 
 
 def gram(kernel: Kernel, x: ArrayLike, z: ArrayLike | None = None) -> Float[Array, "n m"]:

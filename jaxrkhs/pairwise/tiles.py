@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from ..tracing.meshes import pad_rows
 from .embedding import count
 
-_ALIGNMENT = 16  # Tiles are whole vector registers.
+# Tiles are whole vector registers; and large ones, as on accelerators, whole matrix units.
+_ALIGNMENT, _LARGE_ALIGNMENT, _LARGE = 16, 128, 2048
 
 
 def even_size(n: int, most: int) -> int:
@@ -18,20 +19,14 @@ def even_size(n: int, most: int) -> int:
     if n <= most:
         return n
     size = -(-n // -(-n // most))
-    return min(most, size + -size % _ALIGNMENT)
+    return min(most, size + -size % (_LARGE_ALIGNMENT if most >= _LARGE else _ALIGNMENT))
 
 
 def split(tree: Any, size: int, fill: str = "edge") -> Any:
     """(n, …) to (tiles, size, …). Points fill up with their last row, weights with "constant" 0."""
 
-    def cut(x: Array) -> Array:
-        spare = -len(x) % size
-        if spare:
-            filler = x[-1:] if fill == "edge" else jnp.zeros_like(x[-1:])
-            x = jnp.concatenate([x, jnp.broadcast_to(filler, (spare, *x.shape[1:]))])
-        return x.reshape(len(x) // size, size, *x.shape[1:])
-
-    return jax.tree.map(cut, tree)
+    padded = pad_rows(tree, size, fill)
+    return jax.tree.map(lambda x: x.reshape(len(x) // size, size, *x.shape[1:]), padded)
 
 
 def join(tree: Any, n: int) -> Any:

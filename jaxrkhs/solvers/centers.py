@@ -84,7 +84,7 @@ def solve_ridge(device: Device, problem: Problem, settings: Settings) -> Outcome
     precondition = preconditioner(span, curvature, problem.reg, checks.wrap_key(settings.key))
     (u, residual, _), steps, broke = conjugate_gradients(
         hessian(span, curvature, problem.reg), precondition, rhs, judge, settings.max_steps,
-        start=start, label=settings.label,
+        start=start, verify=~span.delicate(weights, problem.reg), label=settings.label,
     )  # fmt: skip
     # Rounding comes after the change of units, which would otherwise round again.
     b = jnp.zeros_like(u).at[-1].set(targets.level[0] * problem.intercept)
@@ -97,7 +97,7 @@ def solve_ridge(device: Device, problem: Problem, settings: Settings) -> Outcome
 def solve_hessian(
     device: Device, problem: Problem, curvature: Curvature, rhs: Point, key: Array
 ) -> Point:
-    """The Hessian of J in (α, b), inverted on `rhs`, as accurately as a derivative needs; or NaN."""
+    """J's Hessian in (α, b), inverted on `rhs` as accurately as a derivative needs; or NaN."""
     span, dtype = Span.of(device, problem), problem.kernel.dtype
     coupled, (aim, usable) = curvature.vectors is not None, derivative_residual(dtype)
     pulled = span.pull(*rhs)

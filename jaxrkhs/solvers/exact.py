@@ -18,11 +18,15 @@ from .. import checks
 from ..linalg import Iterate, LowRank, System, Triangle, conjugate_gradients, pivoted_cholesky
 from ..pairwise import cost, count, stored_product
 from ..tracing import Device, deferred
+from ..tracing.meshes import row_axes
 
 
 @dataclasses.dataclass(frozen=True)
 class Cholesky:
-    """Factorise K + reg·I. Time n³/3 whatever the conditioning, and memory n²/2."""
+    """Factorise K + reg·I. Time n³/3 whatever the conditioning, and memory n²/2.
+
+    Sharded inputs are gathered.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +50,14 @@ class Race:
     """`CG` for as many steps as a factorisation would cost, and then `Cholesky` if need be."""
 
     steps: int
+    finish: bool = True  # If not, that is left to the caller, who need not compile it beforehand.
 
 
 Method = Cholesky | CG | Race
 
 # The largest n at which `Cholesky` beats `CG` on a typical problem with one column.
-_CROSSOVER = {"cpu": 4000, "gpu": 20000, "tpu": 8000}
+_CROSSOVER = {"cpu": 3500, "gpu": 20000, "tpu": 8000}
+_SHARDED_CROSSOVER = 1000  # Up to here it is worth gathering the rows for it.
 _COLUMNS_A_PASS = 24  # So many columns double the cost of a step.
 _ROWS_A_STEP = 100  # A factorisation costs about n / this many steps.
 _DENSE_SHARE = 1 / 8  # Of the memory, that a default may spend on n²/2 numbers.
@@ -66,10 +72,10 @@ _DERIVATIVE_RESIDUAL = {4: (2e-5, 2e-2), 8: (1e-10, 1e-4)}
 MAX_STEPS = 2000
 
 
-def choose(n: int, columns: int, regs: int, dtype: Any) -> Method:
+def choose(n: int, columns: int, regs: int, dtype: Any, sharded: bool = False) -> Method:
     """The fastest method for this size on the default device."""
     limit = _CROSSOVER[jax.default_backend()] * (1 + (columns - 1) / _COLUMNS_A_PASS)
-    if not _affordable(n * n / 2, dtype, _DENSE_SHARE):
+    if (sharded and n > _SHARDED_CROSSOVER) or not _affordable(n * n / 2, dtype, _DENSE_SHARE):
         return CG()
     return Cholesky() if n <= limit / math.sqrt(regs) else Race(regs * n // _ROWS_A_STEP + 20)
 
@@ -99,7 +105,7 @@ def keep_if_faster(device: Device, system: System) -> Callable[[Array], Array] |
     kernel, x = system.kernel, system.x
     worth = cost(kernel, x) >= _STORED_COST and device.platform == "cpu" or cost(kernel, x) > 32
     fits = _affordable(count(x) ** 2 / 2, kernel.dtype, _STORED_SHARE)
-    return stored_product(device, kernel, x) if worth and fits else None
+    return stored_product(device, kernel, x) if worth and fits and not row_axes() else None
 
 
 class Solved(NamedTuple):
@@ -160,7 +166,7 @@ def solve(
     cap = jnp.minimum(max_steps, method.steps) if isinstance(method, Race) else max_steps
     woodbury = system.woodbury(device, low_rank(system, rank, key)) if rank != 0 else lambda v: v
     first = run(system, woodbury, keep_if_faster(device, system), cap, rhs, start, total)
-    if isinstance(method, CG):
+    if isinstance(method, CG) or not method.finish:
         return first, None
 
     def finish() -> Solved:

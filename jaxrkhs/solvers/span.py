@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from .. import checks
 from ..linalg import Triangle, cholesky, tile_size
 from ..linalg.centers import factorise_span, round_coefficients
 from ..linalg.cholesky import place
@@ -33,13 +34,14 @@ from ..pairwise import (
     with_best_form,
 )
 from ..tracing import Device
+from ..tracing.meshes import over_rows, shards
 from .problem import Point, Problem
 
 # The sketch has this many rows a centre, the more the costlier a pass is beside m³.
 _SKETCH_ROWS = (3, 8)
 _SKETCH_BALANCE = 20
 _SMALLEST_SKETCH = 4096
-_SKETCH_BLOCKS = 4  # Blocks of rows that join the Gram matrix in one product.
+_SKETCH_BLOCKS = 8  # Blocks of rows that join the Gram matrix in one product.
 
 _ROUNDING_ROWS = 256  # The effect of rounding the coefficients is measured on so many rows.
 
@@ -67,7 +69,7 @@ class Span(eqx.Module):
         return cls(kernel, problem.x, centers, triangle, noise, problem.intercept, device)
 
     def delicate(self, weights: Array, reg: Array) -> Array:
-        """Whether that rounding, over all rows, is felt beside `reg`: then steps must be precise."""
+        """Whether `noise`, over all rows, is felt beside `reg`: then steps must be precise."""
         return 100 * weights.sum() * self.noise > reg.min()
 
     @property
@@ -116,30 +118,33 @@ class Span(eqx.Module):
         u = self.triangle.forward(at_centers)
         return jnp.vstack([u, total[None].astype(u.dtype)]) if self.intercept else u
 
-    def _blocks(self, precise: bool, body: Callable[..., Any]) -> Any:
-        """`body(tile, height, dtype)`, where `tile(points)` is K(points, centers)."""
-        kernel = (
-            dataclasses.replace(self.kernel, dtype=self.device.wide) if precise else self.kernel
-        )
-        n, m = count(self.x), count(self.centers)
+    def _blocks(self, precise: bool, data: Any, body: Callable[..., Any]) -> tuple[Any, Any]:
+        """`body(tile, blocks of x, blocks of data)` on each device's rows, as in `over_rows`.
+
+        `tile(block of x)` is its K(block, centers).
+        """
+        dtype = self.device.wide if precise else self.kernel.dtype
+        kernel, m = dataclasses.replace(self.kernel, dtype=dtype), count(self.centers)
 
         def run(tiler: Tiler) -> Any:
             largest = tiler.largest_tile(self.x)
             columns = split(tiler.columns(self.centers), even_size(m, largest or m))
+            most = max(self.device.workspace * 4 // dtype.itemsize // m, 16)
 
             def tile(points: Points) -> Array:
                 rows = tiler.rows(points)
                 if count(columns) == 1:
-                    return lax.optimization_barrier(tiler.tile(rows, take(columns, 0)))
+                    return tiler.tile(rows, take(columns, 0))
                 return join(lax.map(lambda part: tiler.tile(rows, part).T, columns), m).T
 
-            return body(tile, self._height(largest), kernel.dtype)
+            def local(x: Points, data: Any) -> tuple[Any, Any]:
+                height = even_size(count(x), min(most, largest or most))
+                by_row, total = body(tile, split(x, height), split(data, height, fill="constant"))
+                return join(by_row, count(x)), total
 
-        return with_best_form(self.device, kernel, n, self.centers, run)
+            return over_rows(local, self.x, data)
 
-    def _height(self, largest: int | None) -> int:
-        most = max(self.device.workspace // count(self.centers), 16)
-        return even_size(count(self.x), min(most, largest or most))
+        return with_best_form(self.device, kernel, count(self.x), self.centers, run)
 
     def sweep(
         self, point: Point, middle: Callable[[Array, Any], Array], data: Any, precise: bool
@@ -150,24 +155,24 @@ class Span(eqx.Module):
         the widest type; in float32 the rounding of K would drown the weak directions of a gradient.
         """
 
-        def body(tile: Callable[[Points], Array], height: int, dtype: Any) -> Any:
-            alpha, b = (x.astype(dtype) for x in point)
+        dtype, wide = self.device.wide if precise else self.kernel.dtype, self.device.wide
+        alpha, b = (x.astype(dtype) for x in point)
 
-            def step(sums: tuple[Array, Array], block: tuple[Points, Any]) -> Any:
+        def body(tile: Callable[[Points], Array], *blocks: Any) -> Any:
+            def one(block: tuple[Points, Any]) -> Any:
                 values = tile(block[0])
                 predictions = values @ alpha + b[None]
                 g = middle(predictions, block[1]).astype(dtype)
-                return (sums[0] + (g.T @ values).T, sums[1] + g.sum(axis=0)), predictions
+                return checks.cast((((g.T @ values).T, g.sum(axis=0)), predictions), wide)
 
-            blocks = split(self.x, height), split(data, height, fill="constant")
-            k = jax.eval_shape(
-                middle, jnp.zeros((height, len(b)), dtype), take(blocks[1], 0)
-            ).shape[1]
-            zeros = jnp.zeros((len(alpha), k), self.device.wide)
-            sums, predictions = lax.scan(step, (zeros, zeros[0]), blocks)
-            return sums, join(predictions, count(self.x)).astype(self.device.wide)
+            def step(sums: Any, block: tuple[Points, Any]) -> Any:
+                more, predictions = one(block)
+                return jax.tree.map(jnp.add, sums, more), predictions
 
-        sums, predictions = self._blocks(precise, body)
+            zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, take(blocks, 0))[0])
+            return lax.scan(step, zeros, blocks)[::-1]
+
+        predictions, sums = self._blocks(precise, data, body)
         return self.pull(*sums), predictions
 
     def preconditioner(self, weights: Float[Array, " n"], reg: Array, key: Array) -> Triangle:
@@ -182,8 +187,10 @@ class Span(eqx.Module):
         signs = jnp.sqrt(weights) * jax.random.rademacher(flip, (n,), weights.dtype)
         size = tile_size(self.device, self.size)
 
-        def body(tile: Callable[[Points], Array], height: int, dtype: Any) -> Array:
-            points, factors = split(self.x, height), split(signs.astype(dtype), height, "constant")
+        wanted //= shards()
+
+        def body(tile: Callable[[Points], Array], points: Points, factors: Array) -> Any:
+            height = factors.shape[1]
             slots = min(len(factors), -(-wanted // height))
             together = even_size(slots, _SKETCH_BLOCKS)
             groups = -(-slots // together)
@@ -198,7 +205,7 @@ class Span(eqx.Module):
                         sums[1] + factor,
                     ), None
 
-                zeros = jnp.zeros((height, m), dtype)
+                zeros = jnp.zeros((height, m), wide)
                 return lax.scan(add, (zeros, zeros[:, 0]), members)[0]
 
             def accumulate(gram: Array, members: Array) -> tuple[Array, None]:
@@ -213,9 +220,9 @@ class Span(eqx.Module):
 
             i, j = map(jnp.asarray, np.tril_indices(-(-self.size // size)))
             gram = jnp.zeros((len(i), size, size), self.kernel.dtype)
-            return lax.scan(accumulate, gram, order.reshape(groups, together, rounds))[0]
+            return None, lax.scan(accumulate, gram, order.reshape(groups, together, rounds))[0]
 
-        gram = self._blocks(True, body).astype(wide)
+        gram = self._blocks(True, signs, body)[1].astype(wide)
         # The shift also covers the intercept, and directions that no row sees when reg is 0.
         largest = jnp.max(jnp.diagonal(gram[0]))
         shift = jnp.maximum(reg, jnp.finfo(wide).eps * largest + jnp.finfo(wide).tiny ** 0.5)

@@ -9,6 +9,11 @@ import numpy as np
 
 from .. import checks
 from ..kernels import Kernel
+from ..pairwise import take
+from ..tracing import compiled
+
+pick = compiled(take)
+_concatenate = compiled(lambda parts: jnp.concatenate(parts))
 
 
 def agreement(first: Kernel, second: Kernel) -> Any:
@@ -51,7 +56,7 @@ def unite(centers: Any, points: Any) -> tuple[Any, np.ndarray | None]:
         return centers, None
     m, n = len(centers), len(points)
     if not checks.known(centers, points):
-        return jnp.concatenate([centers, points]), np.arange(m, m + n)
+        return _concatenate([centers, points]), np.arange(m, m + n)
     both = np.concatenate([np.asarray(centers), np.asarray(points)])
     first = first_occurrences(both)[m:]
     new = np.unique(first[first >= m])

@@ -12,9 +12,10 @@ from jaxtyping import Array, ArrayLike, Float, Shaped
 from .. import checks
 from ..kernels import Kernel
 from ..pairwise import admit, embed, product
-from .centers import agreement, unite
+from ..tracing import compiled
+from .centers import agreement, pick, unite
 
-_product = jax.jit(product)
+_product = compiled(product)
 
 
 class Element(eqx.Module):
@@ -98,7 +99,7 @@ class Function(Element):
         self.require_one()
         if rows is None:
             return self.at(self.centers)
-        return at_rows(lambda i: self.at(self.centers[i]), rows, len(self.centers))
+        return at_rows(lambda i: self.at(pick(self.centers, i)), rows, len(self.centers))
 
     def query(self, x: ArrayLike) -> tuple[Any, bool]:
         """`x` as a checked batch, and whether it was a single point."""
@@ -129,7 +130,7 @@ class Function(Element):
             )
 
     def compatible(self, other: "Function") -> Any:
-        """1, or NaN if only traced values tell the two spaces apart. Otherwise a mismatch raises."""
+        """1, or NaN if only traced values tell the two spaces apart. Other mismatches raise."""
         self.require_one()
         other.require_one()
         for name in ("centers", "coefficients"):
@@ -160,7 +161,7 @@ class FunctionalGradient(Function):
     """
 
 
-@jax.jit(static_argnums=3)
+@compiled(static_argnums=3)
 def add_at(base: Array, more: Array, rows: Array | None, m: int, factor: Any = 1.0) -> Array:
     """`base`, padded to m rows, plus `more` at `rows`; `None` is all rows in order."""
     if rows is None:

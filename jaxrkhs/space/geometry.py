@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 from .. import checks
 from ..kernels import Kernel
 from ..pairwise import Embedded, Points, admit, count, embed, matrix_diagonal, product
+from ..tracing import compiled
 from .centers import same
 from .function import Function
 from .probe import Probe
@@ -35,7 +36,7 @@ def inner(f: Function, g: Function) -> Float[Array, ""]:
     return _inner(*parts, f.coefficients, g.coefficients, valid)
 
 
-@jax.jit
+@compiled
 def _inner(kernel: Embedded, x: Points, z: Points, alpha: Array, beta: Array, valid: Any) -> Array:
     return valid * jnp.sum(alpha * product(kernel, x, z, beta))
 
@@ -92,7 +93,7 @@ def mmd2(kernel: Kernel, x: ArrayLike, z: ArrayLike, *, unbiased: bool = True) -
     return _mmd2(*embed(kernel, dtype, *samples), unbiased)
 
 
-@jax.jit(static_argnums=3)
+@compiled(static_argnums=3)
 def _mmd2(kernel: Embedded, x: Points, z: Points, unbiased: bool) -> Array:
     def row_sums(a: Points, b: Points | None) -> Array:
         return product(kernel, a, b, jnp.ones(count(a if b is None else b)), careful=False)

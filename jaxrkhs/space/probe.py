@@ -20,7 +20,7 @@ from jaxtyping import Array, ArrayLike
 
 from .. import checks
 from ..kernels import Kernel
-from .centers import same
+from .centers import pick, same
 from .function import Element, Function, at_rows, scalar
 from .sites import mark
 
@@ -74,11 +74,12 @@ class Probe(Element):
         if rows is None:
             return self.at(centers)
         if not same(centers, self.f.centers):
-            return at_rows(lambda i: self.at(centers[i]), rows, len(centers))
+            return at_rows(lambda i: self.at(pick(centers, i)), rows, len(centers))
 
         def values(i: Array) -> Array:
-            f = self.of_f.values[i] if self.cheap else self.f.at(centers[i])
-            return self._combine(centers[i], f, self.of_h.values[i])
+            points = pick(centers, i)
+            f = self.of_f.values[i] if self.cheap else self.f.at(points)
+            return self._combine(points, f, self.of_h.values[i])
 
         return at_rows(values, rows, len(centers))
 

@@ -13,7 +13,7 @@ from ..kernels import Kernel
 from ..linalg import pivoted_cholesky
 from ..linalg.centers import factorise_span, require_span_fits, round_coefficients
 from ..pairwise import Embedded, Points, admit, count, embed, product, take
-from ..tracing import Device, deferred
+from ..tracing import Device, compiled, deferred
 from .function import Function
 
 # The least jitter, as a share of k(x, x), by the size of the float that must hold the
@@ -48,7 +48,7 @@ def project(f: Function, centers: ArrayLike) -> Function:
     return Function.unchecked(f.kernel, points, coefficients)
 
 
-@jax.jit
+@compiled
 @deferred(lambda kernel, own, centers, alpha: count(centers) * (count(centers) + len(alpha)))
 def _project(device: Device, kernel: Embedded, own: Points, centers: Points, alpha: Array) -> Array:
     values = product(dataclasses.replace(kernel, dtype=device.wide), centers, own, alpha)
@@ -67,6 +67,7 @@ def select_centers(kernel: Kernel, x: ArrayLike, m: int, *, key: Array) -> Shape
 
     Each is drawn in proportion to its squared distance from the span of those before it, so
     repeats come only when nothing else is left. A large `x` is sampled first: memory is n + m².
+    A sharded `x` is gathered, so give it a sample of a very large one.
 
     >>> x = jnp.array([0.0, 0.0, 0.0, 5.0])
     >>> rk.select_centers(rk.RBF(), x, 2, key=jax.random.key(0)).sort()
@@ -76,12 +77,12 @@ def select_centers(kernel: Kernel, x: ArrayLike, m: int, *, key: Array) -> Shape
     if m > len(points):
         raise ValueError(f"m is {m}, but x has shape {points.shape}: too few rows.")
     require_span_fits(m, min(len(points) / m, _ROWS_A_CENTER) * dtype.itemsize / 8)
-    return jnp.asarray(points)[_select(*embed(kernel, dtype, points), checks.key(key), m=m)]
+    return _select(*embed(kernel, dtype, points), points, checks.key(key), m=m)
 
 
-@jax.jit(static_argnames="m")
-@deferred(lambda kernel, x, key: count(x) ** 2)
-def _select(device: Device, kernel: Embedded, x: Points, key: Any, m: int) -> Array:
+@compiled(static_argnames="m", gather=True)
+@deferred(lambda kernel, x, *_: count(x) ** 2)
+def _select(device: Device, kernel: Embedded, x: Points, rows: Array, key: Any, m: int) -> Array:
     shuffle, pivot = jax.random.split(checks.wrap_key(key))
     size = min(count(x), max(_ROWS_A_CENTER * m, _SAMPLE_NUMBERS // m))
     sample = jax.random.permutation(shuffle, count(x))[:size].astype(jnp.int32)
@@ -91,7 +92,7 @@ def _select(device: Device, kernel: Embedded, x: Points, key: Any, m: int) -> Ar
     order = jnp.where(_repeats(points), 2 * m, m).astype(jnp.int32)
     turns = jnp.arange(len(low.pivots), dtype=jnp.int32)
     order = order.at[jnp.where(turns < low.rank, low.pivots, size)].set(turns, mode="drop")
-    return sample[jnp.argsort(order)[:m]]
+    return rows[sample[jnp.argsort(order)[:m]]]
 
 
 def _repeats(points: Points) -> Array:

@@ -19,6 +19,8 @@ from jax import lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from .meshes import row_axes
+
 Types = tuple[tuple[tuple[int, ...], np.dtype], ...]
 
 
@@ -41,14 +43,15 @@ class Device:
 
 
 def deferred(
-    footprint: Callable[..., int], fold: Callable[..., Any] | None = None
+    footprint: Callable[..., int], fold: Callable[..., Any] | None = None, *, serial: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Defer `function(device, *trees, **static)`; callers leave out `device`.
 
     `footprint(*trees)` is roughly how many numbers one call holds at once. Under `vmap`, as many
     calls run side by side as fit in the workspace, and the rest follow in a loop. Before that,
     `fold(mapped, *trees, **static)` may do the whole batch in one call, or return `None`; `mapped`
-    says which of the trees have the new leading axis.
+    says which of the trees have the new leading axis. On a CPU, `serial` calls always follow in a
+    loop.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,7 +59,9 @@ def deferred(
         def call(*trees: Any, **static: Any) -> Any:
             leaves, structure = jax.tree.flatten(trees)
             leaves = [jnp.asarray(leaf) for leaf in leaves]
-            body = _Body(function, structure, tuple(static.items()), footprint(*trees), fold)
+            body = _Body(
+                function, structure, tuple(static.items()), footprint(*trees), fold, serial
+            )
             _, results = _trace(body, jax.default_backend(), _types(leaves), _mesh())
             types, structure = jax.tree.flatten(results)
             return structure.unflatten(_bind(body, leaves, _types(types)))
@@ -73,6 +78,7 @@ class _Body:
     static: tuple[tuple[str, Any], ...]
     footprint: int
     fold: Callable[..., Any] | None
+    serial: bool
 
     def __call__(self, device: Device, *leaves: jax.Array) -> Any:
         return self.function(device, *self.structure.unflatten(leaves), **dict(self.static))
@@ -91,6 +97,10 @@ class _Derived:
     @property
     def footprint(self) -> int:
         return self.base.footprint
+
+    @property
+    def serial(self) -> bool:
+        return self.base.serial
 
     def restricted(self, device: Device, inputs: Sequence[Any]) -> Callable[..., list[jax.Array]]:
         """`base` as a function of the inputs `which`, with the others held."""
@@ -147,6 +157,8 @@ class _Batched(_Derived):
     def __call__(self, device: Device, *leaves: jax.Array) -> list[jax.Array]:
         function, mapped = self.restricted(device, leaves), [leaves[i] for i in self.which]
         together = 2 * device.workspace // max(self.base.footprint, 1)
+        if self.serial and device.platform == "cpu" or row_axes():
+            together = 0
         if together >= self.size:
             return jax.vmap(function)(*mapped)
         return lax.map(lambda one: function(*one), mapped, batch_size=together or None)

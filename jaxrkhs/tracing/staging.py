@@ -75,8 +75,7 @@ def _call(program: Program, *args: Any) -> Any:
 def bind(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     """The results of one equation."""
     primitive = equation.primitive
-    with equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return results if primitive.multiple_results else [results]
 
 
