@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -19,6 +18,7 @@ from ..solvers.preconditioned import Descent, Plan, solve_descent
 from ..solvers.problem import Outcome, Problem, Settings
 from ..solvers.quadratic import newton_rank
 from ..solvers.risk import centred
+from ..tracing import compiled
 from .implicit import Memo, differentiable, smooth
 from .request import Request, finish
 from .solution import Solution
@@ -53,7 +53,7 @@ def minimise(
     return Result(request.solution(outcome), lambda: _advice(problem, outcome, capped), silent)
 
 
-@jax.jit(static_argnums=3)
+@compiled(static_argnums=3)
 def _minimise(
     problem: Problem, settings: Settings, plan: Plan | None, shape: tuple[int, ...]
 ) -> tuple[Outcome, Array]:

@@ -18,7 +18,7 @@ from ..linalg import Curvature
 from ..pairwise import count, matrix, product, take
 from . import centers
 from .exact import default_rank, low_rank
-from .problem import Point, Problem, share
+from .problem import Point, Problem, eigenpairs, share
 from .quadratic import OnCenters, OnRows, Reading, own_curvatures
 from .risk import objectives, relative_error
 
@@ -35,6 +35,7 @@ class Batch(NamedTuple):
 
     rows: Array | None
     batches: int
+    careful: Array  # Whether the run is close enough to the end to notice where K α cancels.
 
     def of(self, tree: Any) -> Any:
         """The batch's rows of each array; zeros beyond n."""
@@ -89,7 +90,7 @@ class Flattened:
         factor = low.factor.reshape(-1, n)
         mean = factor @ weights / weights.sum() * problem.intercept
         inner = (factor - mean[:, None]) * weights[None] @ (factor - mean[:, None]).T
-        values, vectors = jnp.linalg.eigh(inner.astype(wide))
+        values, vectors = eigenpairs(inner.astype(wide))
         self.model, self.values = model, jnp.maximum(values, 0)[:, None]
         self.features = (factor - mean[:, None]).T @ vectors.astype(dtype)
         self.mean = (vectors.T @ mean)[:, None]
@@ -113,7 +114,7 @@ class Flattened:
         whole, wide = self.model.problem, self.model.device.wide
         part, (alpha, b), reg = batch.problem(whole), point, whole.reg[None]
         others = None if batch.rows is None else whole.x
-        values = product(whole.kernel, part.x, others, alpha).astype(wide)
+        values = product(whole.kernel, part.x, others, alpha, batch.careful).astype(wide)
         own, features = batch.of((alpha, self.features))
         predictions = values + b[None]
         r = part.slopes(predictions) + reg * own

@@ -25,6 +25,7 @@ _BATCH = 2048  # Twice the rank that is flattened: more rows would not allow a l
 _SLACK = 0.5  # A pass has diverged if it gives back this share of all that was gained.
 _PATIENCE = 10, 4  # The step is halved after 10 passes and a 4th of all so far with no gain.
 _STRIKES = 3  # So many halvings that bring nothing have met rounding, or a corner.
+_CLOSE = 1e-4  # The gradient's square, over that at 0, from which the steps need precise values.
 _MARGIN = 2  # The steps go on until the estimated error is this many times inside the allowance.
 
 
@@ -216,7 +217,8 @@ def solve_descent(
     directions = kind(model, plan.batches, least, run.key)
 
     def step(order: Array | None, run: _Run) -> _Run:
-        batch = Batch(None if order is None else order[run.steps % plan.batches], plan.batches)
+        rows = None if order is None else order[run.steps % plan.batches]
+        batch = Batch(rows, plan.batches, run.smallest < _CLOSE)
         stiffness = jnp.maximum(run.stiffness, run.last_stiffness)
         way = directions(model.unstack(run.coefficients), run.table, batch, stiffness)
         pace = Pace(run.damping, way.rate, run.smallest, plan.batches)

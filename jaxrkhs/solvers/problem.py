@@ -10,12 +10,19 @@ from jaxtyping import Array, Float
 
 from ..linalg import Curvature, System
 from ..pairwise import Embedded, Points, count
-from ..tracing import Program
+from ..tracing import Device, Program, deferred
 
 # With default settings a fit is converged when its predictions are this close to the exact
 # minimiser's, as a share of their spread; by the size of the float type.
 ACCURACY = {4: 2e-3, 8: 1e-6}
 _ROUNDING = 100  # A sum below this many eps of its terms is zero.
+
+
+@deferred(len, serial=True)
+def eigenpairs(device: Device, matrix: Array) -> tuple[Array, Array]:
+    """`eigh`, one matrix after another under `vmap` on a CPU, like the rest of LAPACK here."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    return values, vectors
 
 
 class Problem(eqx.Module):
@@ -58,7 +65,7 @@ class Problem(eqx.Module):
         invariant = self.is_shift_invariant()
         for axis in (1, 2):
             hessians -= jnp.where(invariant, hessians.mean(axis, keepdims=True), 0)
-        values, vectors = jnp.linalg.eigh(hessians)
+        values, vectors = jax.vmap(eigenpairs)(hessians)
         rounding = self.outputs * jnp.finfo(values.dtype).eps * values[:, -1:]
         return Curvature(jnp.where(values > jnp.abs(rounding), values, 0), vectors)
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from .. import checks
 from ..linalg import Curvature, LowRank, Triangle, conjugate_gradients
+from ..linalg.centers import round_coefficients
 from ..pairwise import count, matrix_diagonal, product, take
 from ..tracing import Device
 from .centers import hessian
@@ -196,10 +197,12 @@ class OnCenters(_Model):
         return self.unstack(self.span.weights(point))
 
     def leave(self, point: Point) -> Point:
-        return checks.cast(self.span.point(self.stack(point)), self.problem.kernel.dtype)
+        kernel, (alpha, b) = self.problem.kernel, self.span.point(self.stack(point))
+        alpha = round_coefficients(self.device, kernel, self.problem.centers, alpha)
+        return Point(alpha, b.astype(kernel.dtype))
 
     def values(self, point: Point) -> Array:
-        problem, alpha = self.problem, self.leave(point).coefficients
+        problem, alpha = self.problem, self.span.point(self.stack(point)).coefficients
         return product(problem.kernel, problem.x, problem.centers, alpha).astype(self.device.wide)
 
     def read(self, point: Point) -> Reading:
