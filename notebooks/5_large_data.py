@@ -54,7 +54,7 @@ print(f"{n:,} rows on {m} centres: {direct.steps} steps, RMS error {error:.3f} u
 # saved `Solution` holds the optimiser's state and the place in the batch order.
 
 # %%
-batches, passes = 20, 5
+batches, passes = 20, 4
 
 
 def train(passes, init=None):
@@ -100,7 +100,7 @@ early, late, whole = (
 count = np.arange(1, 2 * passes + 1)
 curve.semilogy(count, whole, color=GREY, lw=1.2, label="unbroken")
 curve.semilogy(count[:passes], early, "o", color=BLUE, label="before the checkpoint")
-curve.semilogy(count[passes:], late[-passes:], "o", color=ORANGE, label="resumed from the file")
+curve.semilogy(count[passes:], late, "o", color=ORANGE, label="resumed from the file")
 curve.set(title="Mini-batch descent", xlabel="pass over the data", ylabel="J / J* − 1")
 curve.legend()
 save(figure, "large_data")
