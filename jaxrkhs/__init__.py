@@ -46,6 +46,7 @@ from .space import (
     squared_norm,
     value_and_grad,
 )
+from .storage import load, save
 
 __all__ = [
     "CG",
@@ -75,6 +76,7 @@ __all__ = [
     "grad",
     "gram",
     "inner",
+    "load",
     "log_marginal_likelihood",
     "loo_residuals",
     "matvec",
@@ -87,6 +89,7 @@ __all__ = [
     "representer",
     "ridge",
     "ridge_path",
+    "save",
     "select_centers",
     "squared_norm",
     "step",
