@@ -1,11 +1,17 @@
 """Settings and fixtures that every test shares."""
 
+import os
+
 import hypothesis
 import jax
 import numpy as np
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# For the tests of sharding, as docs/devices.md asks of CPU meshes. The rest use the first device.
+jax.config.update("jax_num_cpu_devices", 4)
+os.environ["XLA_FLAGS"] = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
+os.environ["PJRT_NPROC"] = "8"
 
 hypothesis.settings.register_profile(
     "quick",

@@ -26,7 +26,8 @@ from .implicit import Condition, Solve, differentiable
 from .request import tolerance
 from .solution import Solution, deliver
 
-_TOLERANCE = {4: 1e-6, 8: 1e-11}  # By the size of the float: a little above what rounding allows.
+# By the size of the float: the error to aim at, and the one to accept if the steps end before.
+_TOLERANCE, _ACCEPTED = {4: 1e-6, 8: 1e-11}, {4: 3e-5, 8: 1e-9}
 _MAX_STEPS = 10_000
 
 
@@ -116,10 +117,12 @@ def descend(
     the gradient's coefficients. With no optimizer it takes conjugate directions, each to its
     lowest point. The points at which the functional evaluates f join the centres at the start.
 
-    `error` is ‖∇L‖ over the larger of its values at the start and at 0; `tol` is 1e-6 in float32
-    and 1e-11 in float64, and `max_steps` 10,000. `tol=0` takes exactly `max_steps` steps and never
-    warns. Such a run, or an optimizer's with `max_steps`, is differentiated through its steps. Any
-    other is differentiated at its minimum, which needs a norm of f in the functional.
+    `error` is ‖∇L‖ over the larger of its values at the start and at 0. By default the steps go on
+    to 1e-6 in float32 and 1e-11 in float64, or as far as rounding and 10,000 steps allow, and the
+    tolerance is 3e-5 and 1e-9. `tol=0` takes exactly `max_steps` steps and never warns. Such a run,
+    or an optimizer's with `max_steps`, is differentiated through its steps. Any other is
+    differentiated at its minimum, which needs a norm of f in the functional. Sharded inputs are
+    gathered.
 
     >>> x, y = jnp.array([0.0, 1.0]), jnp.array([1.0, -1.0])
     >>> def functional(f):
@@ -138,7 +141,7 @@ def descend(
         alpha = jnp.pad(alpha, [(0, len(centers) - len(alpha))] + [(0, 0)] * (alpha.ndim - 1))
     landscape = _Landscape(traced, *embed(f.kernel, dtype, centers), centers, rows, len(f.centers))
 
-    limit = tolerance(_TOLERANCE[dtype.itemsize] if tol is None else tol, dtype)
+    limit = tolerance(tol, dtype)
     fixed = checks.known(tol) and tol == 0
     apply, state = None, None
     if optimizer is not None:
@@ -200,6 +203,8 @@ def _run(
     device: Device, landscape: _Landscape, alpha: Array, optimizer: Program | None, state: Any,
     tol: Array, max_steps: int, fixed: bool, label: str | None,
 ) -> tuple[Outcome, Array]:  # fmt: skip
+    size = alpha.dtype.itemsize
+    aim, tol = (jnp.where(jnp.isnan(tol), own[size], tol) for own in (_TOLERANCE, _ACCEPTED))
     f = landscape.vector(alpha)
     ends = jnp.stack([landscape.gradient(g)[1] for g in (f, jax.tree.map(jnp.zeros_like, f))], -1)
     ends = lax.stop_gradient(jnp.where(jnp.isfinite(ends), ends, 0))
@@ -208,7 +213,7 @@ def _run(
         landscape.gradient,
         landscape.times_kernel,
         scale,
-        tol,
+        aim,
         max_steps,
         label,
         device.differentiated,

@@ -29,7 +29,7 @@ from ..pairwise import (
 from ..pairwise.tiles import each
 from ..solvers.exact import Cholesky
 from ..solvers.problem import Point
-from ..tracing import Device, deferred
+from ..tracing import Device, compiled, deferred
 from .implicit import invert_system
 
 _QUERIES = 1024  # Variances at a time: enough for fast products, and little beside the factor.
@@ -91,7 +91,7 @@ def factor(
     Time n³/3 and memory n²/2. With `weights` the matrix is K + diag(reg / weights), as in `ridge`,
     and rows of weight 0 are left out. No jitter is added: a matrix that is not positive definite
     in its float type raises `ValueError`, or gives NaN under a transformation. All three results
-    are differentiable in the kernel and in every array.
+    are differentiable in the kernel and in every array. Sharded inputs are gathered.
 
     >>> posterior = rk.factor(rk.RBF(), [0.0, 1.0], 0.25)
     >>> [round(float(v), 3) for v in posterior.variance([0.0, 100.0])]
@@ -142,7 +142,7 @@ def _footprint(system: System, *_: Any) -> int:
     return count(system.x) ** 2
 
 
-@jax.jit
+@compiled(gather=True)
 def _triangle(system: System) -> Triangle:
     return _factorise(lax.stop_gradient(system))
 
@@ -152,10 +152,10 @@ def _factorise(device: Device, system: System) -> Triangle:
     weights = system.curvature.values[:, 0]
     diagonal = weights * matrix_diagonal(system.kernel, system.x) + system.shift[:, 0]
     valid = (weights.min() >= 0) & (weights.max() > 0) & (system.reg[0] >= 0)
-    return vetted(system.factorise(device, None), jnp.where(valid, diagonal, jnp.nan))
+    return vetted(system.factorise(None), jnp.where(valid, diagonal, jnp.nan))
 
 
-@jax.jit
+@compiled(gather=True)
 def _solve(system: System, triangle: Triangle, v: Array) -> Array:
     """(W K + reg)⁻¹ W v, which is smooth where a weight is 0."""
     weights, columns = system.curvature.values, v.reshape(len(v), -1)
@@ -173,7 +173,7 @@ def _solve(system: System, triangle: Triangle, v: Array) -> Array:
     return solved.reshape(v.shape) * jnp.where(jnp.isnan(triangle.logdet), jnp.nan, 1)
 
 
-@jax.jit
+@compiled(gather=True)
 def _logdet(system: System, triangle: Triangle) -> Array:
     return with_derivatives_of(_smooth_logdet(system), triangle.logdet - weights_logdet(system))
 
@@ -185,7 +185,7 @@ def _smooth_logdet(device: Device, system: System) -> Array:
     return logdet.astype(system.kernel.dtype)
 
 
-@jax.jit
+@compiled(gather=True)
 def _variance(system: System, triangle: Triangle, z: Points) -> Array:
     def explained(queries: Points) -> Array:
         cross = matrix(system.kernel, queries, system.x, precise=True).T

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from ..pairwise import Embedded, Points, count, even_size, matrix, matrix_diagonal, take
 from ..tracing import Device, deferred
-from ..tracing.meshes import divided
+from ..tracing.meshes import divided, whole
 from .lapack import lower_factor, substitute
 
 _BLOCK = 256  # Pivots a round: enough for a matrix product to run at full speed.
@@ -51,7 +51,7 @@ def pivoted_cholesky(
     def unexplained(state: LowRank, rows: Array, values: Array, everywhere: bool) -> Array:
         """`values`, of K at `rows` against themselves or against all, less F Fᵀ there."""
 
-        chosen = state.factor[:, :, rows].mT
+        chosen = whole(state.factor[:, :, rows].mT)
 
         def subtract(b: Array, rest: Array) -> Array:
             return rest - chosen[b] @ (state.factor[b] if everywhere else chosen[b].T)
@@ -62,9 +62,9 @@ def pivoted_cholesky(
         state, key, _ = carry
         key, draw, thin = jax.random.split(key, 3)
         mass = (weights * state.leftover).astype(float)
-        proposed = jax.random.choice(draw, n, (_PROPOSALS * block,), p=mass / mass.sum())
+        proposed = whole(jax.random.choice(draw, n, (_PROPOSALS * block,), p=mass / mass.sum()))
         among = matrix(kernel, take(x, proposed), take(x, proposed), precise=True)
-        among = unexplained(state, proposed, among, everywhere=False)
+        among = whole(unexplained(state, proposed, whole(among), everywhere=False))
         chance = jax.random.uniform(thin, proposed.shape, kernel.dtype)
         bar = jnp.maximum(chance * jnp.diagonal(among), floor[proposed])
         chosen, lower, accepted = _thin(among, bar, floor[proposed], rank - state.rank, block=block)

@@ -84,10 +84,12 @@ class System(eqx.Module):
         image = fresh(v) if stored is None else lax.cond(careful, fresh, stored, v)
         return self.curvature.root(image.astype(beta.dtype)) + self.shift * beta
 
-    def factorise(self, device: Device, jitter: Any = 0.0) -> Triangle:
+    def factorise(self, jitter: Any = 0.0) -> Triangle:
         """Its Cholesky factor, for one `reg`, built tile by tile straight from the kernel."""
         n, dtype = count(self.x), self.kernel.dtype
-        size = tile_size(device, n)
+        # The factor may leave this deferred function, so its shape cannot depend on the platform
+        # that a program is exported for.
+        size = tile_size(Device(jax.default_backend()), n)
         roots = jnp.sqrt(self.curvature.values[:, 0]).astype(dtype)
         points, roots, shift = split((self.x, roots, self.shift[:, 0].astype(dtype)), size)
 

@@ -20,7 +20,7 @@ from .tiles import as_vector, each, even_size, join, scan, split
 # Tiles, by platform. A CPU's stay in its cache; an accelerator's must keep all its cores busy.
 _SIDE = {"cpu": 1024, "gpu": 8192, "tpu": 4096}
 _DIFFERENTIATED_SIDE = {"cpu": 512, "gpu": 2048, "tpu": 2048}
-_FUSED_COLUMNS = 8
+_FUSED_COLUMNS = 4  # Up to here, making a tile again for each costs less than storing it.
 
 
 def product(
@@ -69,7 +69,13 @@ def _product(
                 return tiler.tile(take(rows, i), take(columns, j))
 
             return _symmetric(tile, size, v.astype(tiler.kernel.dtype)).astype(v.dtype)
-        return across(functools.partial(_general, tiler), x, z, v).astype(v.dtype)
+
+        def times(v: Array) -> Array:
+            return across(functools.partial(_general, tiler), x, z, v).astype(v.dtype)
+
+        if _fuses(tiler, v) and v.shape[1] > 1:  # Only a single sum fuses.
+            return lax.map(times, v.T[:, :, None])[:, :, 0].T
+        return times(v)
 
     v_to_guard = None if careful is None else v
     return with_best_form(device, kernel, count(x), z, compute, v=v_to_guard, careful=careful)
@@ -93,8 +99,8 @@ def _general(tiler: Tiler, x: Points, z: Points, v: Array) -> Array:
 
     def times(tile: Array, v: Array) -> Array:
         # A column as a sum fuses with the making of the tile, which then never reaches memory.
-        if v.shape[1] == 1 or _fuses(tiler, v):
-            return jnp.stack([jnp.sum(tile * column[None], axis=1) for column in v.T], axis=1)
+        if v.shape[1] == 1:
+            return jnp.sum(tile * v.T, axis=1, keepdims=True)
         return tile @ v
 
     def strip(points: Points) -> Array:

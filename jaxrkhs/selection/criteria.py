@@ -18,7 +18,7 @@ from ..kernels import Kernel
 from ..linalg import Curvature, System
 from ..linalg.inverse import solve_and_diagonal, solve_and_logdet, widened
 from ..solvers.problem import Problem
-from ..tracing import Device, deferred
+from ..tracing import Device, compiled, deferred
 
 MATRICES = 4  # About so many n × n matrices of float64 are held at once.
 
@@ -36,6 +36,7 @@ def loo_residuals(
 
     With A = K + reg·I it is (A⁻¹ y)ᵢ / (A⁻¹)ᵢᵢ. The arguments are those of `ridge`, and a row is
     left out with all its weight. Time n³ and memory 4n², in float64 whatever the data's type.
+    Sharded inputs are gathered.
 
     >>> rk.loo_residuals(rk.Constant(), [0.0, 1.0], [4.0, 6.0], 1.0)
     Array([1., 4.], dtype=float32)
@@ -54,6 +55,7 @@ def log_marginal_likelihood(
     With `weights` the noise variance of a row is reg / weight, so that the posterior mean is the
     `ridge` fit; rows of weight 0 are left out. Time n³/3, and n³ more for a derivative. Memory 4n²,
     in float64 whatever the data's type.
+    Sharded inputs are gathered.
 
     >>> round(float(rk.log_marginal_likelihood(rk.RBF(), [0.0], [0.0], 0.0)), 4)
     -0.9189
@@ -83,12 +85,12 @@ def _regs(request: Request, reg: Any) -> Any:
     return regs
 
 
-@jax.jit(static_argnums=1)
+@compiled(gather=True, static_argnums=1)
 def _loo_residuals(problem: Problem, shape: tuple[int, ...]) -> Array:
     return in_own_type(problem, measure=leave_one_out).reshape(-1, *shape)
 
 
-@jax.jit
+@compiled(gather=True)
 def _log_marginal_likelihood(problem: Problem) -> Array:
     return in_own_type(problem, measure=log_likelihoods).sum()
 

@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ..kernels import Linear
 from ..pairwise import admit
+from ..tracing import compiled
 
 _SAMPLE = 1000  # Rows, whose pairs give the median to about 1%.
 
@@ -15,7 +16,7 @@ _SAMPLE = 1000  # Rows, whose pairs give the median to about 1%.
 def median_lengthscale(x: ArrayLike) -> Float[Array, ""]:
     """The median distance between rows of `x` that differ; 1 if none do.
 
-    Beyond 1000 rows it is that of a fixed random sample of them.
+    Beyond 1000 rows it is that of a fixed random sample of them. Sharded inputs are gathered.
 
     >>> rk.median_lengthscale([0.0, 0.0, 0.0, 0.0, 5.0])
     Array(5., dtype=float32)
@@ -26,7 +27,7 @@ def median_lengthscale(x: ArrayLike) -> Float[Array, ""]:
     return _median(points)
 
 
-@jax.jit
+@compiled(gather=True)
 def _median(x: Array) -> Array:
     x = x.reshape(len(x), -1)
     extents = jnp.max(jnp.abs(x - x[:1]), axis=1)

@@ -22,7 +22,7 @@ from ..pairwise import matrix
 from ..solvers.exact import CG, Cholesky
 from ..solvers.problem import Outcome, Point, Problem, Settings
 from ..solvers.ridge import Targets, solve_ridge
-from ..tracing import Device, deferred
+from ..tracing import Device, compiled, deferred
 from .criteria import (
     MATRICES,
     dense_request,
@@ -90,6 +90,7 @@ def ridge_path(
 
     One eigendecomposition in float64 takes about 10n³ and memory 4n², for up to 15,000 rows. Each
     value then takes n². A derivative of `loo_mse` costs what one of `loo_residuals` does, for each.
+    Sharded inputs are gathered.
 
     >>> x = jnp.linspace(0, 3, 30)
     >>> path = rk.ridge_path(rk.RBF(), x, jnp.sin(x), [1e-3, 1.0, 1e3])
@@ -114,7 +115,7 @@ def ridge_path(
     return Path(values, loo_mse, hold(kernel), points, problem, spectrum)
 
 
-@jax.jit(static_argnums=2)
+@compiled(gather=True, static_argnums=2)
 def _path(problem: Problem, regs: Array, shape: tuple[int, ...]) -> tuple[Array, _Spectrum]:
     def formula(reg: Array) -> Array:
         return in_own_type(dataclasses.replace(problem, reg=reg[None]), measure=_loo_mse)
@@ -178,7 +179,7 @@ def _dual(problem: Problem, spectrum: _Spectrum, inverse: Array, y: Array, ones:
     return spectrum.vectors @ (inverse * y)
 
 
-@jax.jit(static_argnums=3)
+@compiled(gather=True, static_argnums=3)
 def _solution(
     problem: Problem, spectrum: _Spectrum, settings: Settings, shape: tuple[int, ...]
 ) -> Outcome:

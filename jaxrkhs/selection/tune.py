@@ -18,7 +18,7 @@ from ..iteration import iterate
 from ..kernels import Kernel
 from ..kernels.base import hold
 from ..progress import interruptible
-from ..tracing import Program, stage
+from ..tracing import Program, compiled, stage
 from .criteria import require_rows_left
 from .objective import Objective, Parameters, trainable
 
@@ -87,6 +87,7 @@ def tune(
         key: seeds the batches.
 
     It works under `jit` and `vmap`. To a derivative its results are constants.
+    Sharded inputs are gathered.
 
     >>> x = jnp.linspace(0, 1000, 40)
     >>> tuned = rk.tune(rk.RBF(1.0), x, jnp.sin(x / 100), 1.0)
@@ -126,7 +127,7 @@ def tune(
     return tuned
 
 
-_valid = jax.jit(lambda problem: problem.valid())
+_valid = compiled(lambda problem: problem.valid())
 
 
 class _State(NamedTuple):
@@ -141,7 +142,7 @@ class _State(NamedTuple):
     done: Array
 
 
-@jax.jit(static_argnums=4)
+@compiled(gather=True, static_argnums=4)
 def _run(begin: Program, step: Program, end: Program, inputs: Any, label: str | None) -> Tuned:
     begin, step, end, inputs = lax.stop_gradient((begin, step, end, inputs))
     objective, state = begin(*inputs)

@@ -19,7 +19,7 @@ from .span import Span
 _MARGIN = 4
 
 
-def hessian(span: Span, curvature: Curvature, reg: Array) -> Callable[[Array, Array], Array]:
+def hessian(span: Span, curvature: Curvature, reg: Array) -> Callable[[Array, Any], Array]:
     """(u, careful) ↦ (Φᵀ W Φ + reg) u."""
     delicate = span.delicate(curvature.values.max(axis=1), reg)
 

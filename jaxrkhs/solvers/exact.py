@@ -156,7 +156,7 @@ def solve(
             return by_column(
                 lambda *one: factorised(one[0], None, *one[1:])[0], system, *vectors
             ), None
-        triangle = system.factorise(device) if triangle is None else triangle
+        triangle = system.factorise() if triangle is None else triangle
         solved = run(system, lambda v: triangle.solve(v).astype(v.dtype), None, max_steps, *vectors)
         return solved._replace(broke=solved.broke | (triangle.jitter > 0)), triangle
 

@@ -105,4 +105,5 @@ def solve_newton(device: Device, problem: Problem, settings: Settings) -> Outcom
     sound = jnp.isfinite(state.objective)
     point = jax.tree.map(lambda a: jnp.where(sound, a, jnp.nan), model.leave(state.point))
     objective, error = state.objective.astype(dtype), state.error.astype(dtype)
+    sound &= model.faithful(state.point) | ~jnp.isnan(settings.tol)
     return Outcome(point, objective, error, converged(state) & sound, state.steps)

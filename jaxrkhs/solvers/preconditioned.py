@@ -45,7 +45,7 @@ class Descent:
     A pass on which J shoots up is taken back, with half the step and a fresh optimizer state; the
     step is also halved when the gradient has long stopped shrinking. `tol=0` takes exactly
     `max_steps` steps and never warns. `init=`, from the same problem and solver, resumes exactly
-    and takes up to `max_steps` more. `history` has J for each pass, as its batches saw it, and
+    and takes up to `max_steps` more. `history` has J for each pass of this call, as its batches saw it, and
     then the final J.
 
     >>> x = jnp.linspace(0, 5, 50)
@@ -285,9 +285,10 @@ def solve_descent(
     history, no = jnp.full(plan.entries, jnp.nan, dtype), jnp.array(False)
     loop = _Loop(run, history, none, zero + 1, zero + 1, zero, no, none, zero + jnp.inf, no)
     loop = iterate(visit, loop, settings.max_steps, settings.label)
-    point = model.leave(model.unstack(loop.run.coefficients.astype(wide)))
+    point = model.unstack(loop.run.coefficients.astype(wide))
+    converged = loop.converged & (model.faithful(point) | ~jnp.isnan(settings.tol))
     history = loop.history.at[loop.passes].set(loop.objective)
     return Outcome(
-        point, loop.objective, loop.error, loop.converged, loop.run.steps, history,
+        model.leave(point), loop.objective, loop.error, converged, loop.run.steps, history,
         loop.run._asdict(),
     ), loop.steps  # fmt: skip

@@ -19,7 +19,7 @@ from ..pairwise import count, matrix_diagonal, product, take
 from ..tracing import Device
 from .centers import hessian
 from .exact import default_rank, keep_if_faster, low_rank
-from .problem import Point, Problem, share
+from .problem import Point, Problem, allowance, share
 from .risk import Line, by_system, centred, objectives, relative_error
 from .span import Span
 
@@ -92,6 +92,10 @@ class _Model:
     def unstack(self, v: Array) -> Point:
         b = v[-1] if self.problem.intercept else jnp.zeros_like(v[0])
         return Point(v[: len(self.diagonal)], b)
+
+    def faithful(self, point: Point) -> Any:
+        """Whether a minimiser of this model is one of the problem as it was given."""
+        return True
 
     def origin(self) -> Point:
         zeros = jnp.zeros((len(self.diagonal), self.problem.outputs), self.device.wide)
@@ -200,6 +204,20 @@ class OnCenters(_Model):
         kernel, (alpha, b) = self.problem.kernel, self.span.point(self.stack(point))
         alpha = round_coefficients(self.device, kernel, self.problem.centers, alpha)
         return Point(alpha, b.astype(kernel.dtype))
+
+    def faithful(self, point: Point) -> Array:
+        """Without the jitter δ, α would move by at most about δ K⁻¹ α."""
+        span, alpha = self.span, self.span.point(self.stack(point)).coefficients
+        moved = span.triangle.solve(span.triangle.jitter * self.diagonal[:, None] * alpha)
+        wide, x = (
+            dataclasses.replace(span.kernel, dtype=alpha.dtype),
+            span.sample(self.problem.weights),
+        )
+        both = product(wide, x, span.centers, jnp.hstack([alpha, moved]), careful=False)
+        values, change = jnp.split(both, 2, axis=1)
+        square = jnp.mean((values + point.intercept[None]) ** 2, axis=0)
+        allowed = allowance(values.var(axis=0), square, span.kernel.dtype)
+        return jnp.all(jnp.mean(change**2, axis=0) <= allowed**2)
 
     def values(self, point: Point) -> Array:
         problem, alpha = self.problem, self.span.point(self.stack(point)).coefficients

@@ -43,7 +43,7 @@ _SKETCH_BALANCE = 20
 _SMALLEST_SKETCH = 4096
 _SKETCH_BLOCKS = 8  # Blocks of rows that join the Gram matrix in one product.
 
-_ROUNDING_ROWS = 256  # The effect of rounding the coefficients is measured on so many rows.
+_SAMPLED_ROWS = 256  # The effects of rounding and jitter are measured on so many rows.
 
 
 class Span(eqx.Module):
@@ -78,7 +78,7 @@ class Span(eqx.Module):
 
     def penalised(self, u: Array) -> Array:
         """`u` without its intercept, which is the gradient of ½‖f‖²."""
-        return u.at[-1].set(0) if self.intercept else u
+        return jnp.where(jnp.arange(len(u))[:, None] < count(self.centers), u, 0)
 
     def point(self, u: Array) -> Point:
         b = u[-1] if self.intercept else jnp.zeros_like(u[0])
@@ -102,16 +102,18 @@ class Span(eqx.Module):
         bias = self.pull(reg[None] * self.triangle.jitter * diagonal * alpha, jnp.zeros_like(b))
         cost = jnp.abs(jnp.sum(bias * precondition(bias), axis=0)) / 2
         if wide.dtype != self.kernel.dtype:
-            mass = jnp.cumsum(weights)
-            rows = jnp.searchsorted(
-                mass, (jnp.arange(_ROUNDING_ROWS) + 0.5) / _ROUNDING_ROWS * mass[-1]
-            )
-            x = take(self.x, rows)
+            x = self.sample(weights)
             off = product(self.kernel, x, self.centers, rounded) - product(
                 wide, x, self.centers, alpha, careful=False
             )
-            cost += mass[-1] * jnp.mean(off**2, axis=0) / 2
+            cost += weights.sum() * jnp.mean(off**2, axis=0) / 2
         return Point(rounded, b.astype(self.kernel.dtype)), cost
+
+    def sample(self, weights: Float[Array, " n"]) -> Points:
+        """A few rows, evenly spaced by weight."""
+        mass = jnp.cumsum(weights)
+        shares = (jnp.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS
+        return take(self.x, jnp.searchsorted(mass, shares * mass[-1]))
 
     def pull(self, at_centers: Array, total: Array) -> Array:
         """Φᵀ g from K(centers, x) g and Σ g."""

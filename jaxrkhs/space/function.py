@@ -161,7 +161,8 @@ class FunctionalGradient(Function):
     """
 
 
-@compiled(static_argnums=3)
+# Gathered, as JAX 0.10 miscompiles an update of a padded array whose shards are uneven.
+@compiled(static_argnums=3, gather=lambda base, more, rows, *_: rows is not None)
 def add_at(base: Array, more: Array, rows: Array | None, m: int, factor: Any = 1.0) -> Array:
     """`base`, padded to m rows, plus `more` at `rows`; `None` is all rows in order."""
     if rows is None:

@@ -17,6 +17,12 @@ from jax import lax
 from jax.sharding import AbstractMesh, auto_axes, get_abstract_mesh, use_abstract_mesh
 from jaxtyping import Array
 
+from .. import checks
+
+# By default XLA's CPU back end may start a collective while a loop with others in it still runs,
+# and then the devices wait for each other for ever.
+_IN_ORDER = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+
 
 def mesh_of(*trees: Any) -> AbstractMesh | None:
     """The mesh that some array lies on, unless `shard_map` has already taken it apart."""
@@ -28,10 +34,10 @@ def mesh_of(*trees: Any) -> AbstractMesh | None:
     return None
 
 
-def compiled(function: Callable[..., Any] | None = None, *, gather: Any = False, **options: Any):
+def compiled(function: Any = None, *, gather: Any = False, **options: Any) -> Any:
     """`jax.jit`, for inputs that may be sharded. Results that have their rows are sharded alike.
 
-    With `gather`, or if `gather(*args)` holds, each device gets all the inputs and does all the work.
+    With `gather`, or if `gather(*args)` holds, each device gets all inputs and does all the work.
     """
     if function is None:
         return functools.partial(compiled, gather=gather, **options)
@@ -52,7 +58,15 @@ def compiled(function: Callable[..., Any] | None = None, *, gather: Any = False,
         with use_abstract_mesh(mesh):
             return _automatic(jax.jit(run), arrays) if mesh.explicit_axes else run(arrays)
 
-    return jax.jit(traced, **options)
+    plain, ordered = (jax.jit(traced, compiler_options=c, **options) for c in (None, _IN_ORDER))
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Only an outermost program takes options.
+        shared = jax.device_count() > 1 and checks.eager() and mesh_of(args, kwargs) is not None
+        return (ordered if shared else plain)(*args, **kwargs)
+
+    return call
 
 
 def _automatic(run: Callable[[Any], Any], arrays: Any) -> Any:
@@ -79,6 +93,11 @@ def divided(array: Array, axis: int) -> Array:
     if not row_axes():
         return array
     return lax.with_sharding_constraint(array, jax.P(*[None] * (axis % array.ndim), row_axes()))
+
+
+def whole(tree: Any) -> Any:
+    """`tree`, with the compiler told to keep all of it on every device."""
+    return lax.with_sharding_constraint(tree, jax.P()) if row_axes() else tree
 
 
 def pad_rows(tree: Any, multiple: int, fill: str) -> Any:
