@@ -68,7 +68,7 @@ for _ in range(steps + 1):
     alpha -= eta / largest * gram @ (values - y + reg * alpha)
 
 plain = rk.descend(functional, zero, optax.sgd(eta), tol=0, max_steps=steps)
-conjugate = rk.descend(functional, zero, tol=1e-5)
+conjugate = rk.descend(functional, zero)
 preconditioned = rk.ridge(kernel, x, y, reg, solver=rk.Descent())
 histories = {
     "gradient in α": in_coefficients,

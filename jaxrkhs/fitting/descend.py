@@ -78,7 +78,7 @@ class _Landscape(eqx.Module):
         return Vector(coefficients, self.times_kernel(coefficients))
 
     def parts(self, values: Array, square: Array) -> tuple[Array, Array, Array, Array]:
-        """L, w and ρ of ∇L = Σ wᵢ k(centersᵢ, ·) + ρ f; and whether the sites are where they were."""
+        """L, w and ρ of ∇L = Σ wᵢ k(centersᵢ, ·) + ρ f; and whether the sites have stayed."""
         own, at_sites, start = values[: self.size], [], 0
         for _, site in self.functional.sites():
             assert self.rows is not None
@@ -165,7 +165,7 @@ def descend(
 
     def advice() -> str:
         if not np.isfinite(outcome.error) or outcome.error > 1:
-            return "It diverged. Lower the learning rate, and see that the functional is bounded below."
+            return "It diverged. Lower the learning rate, and see that L is bounded below."
         if outcome.steps >= cap:
             return (
                 "Raise max_steps, or loosen tol. For a risk plus a norm, ridge and fit are faster."
