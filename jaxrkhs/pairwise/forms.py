@@ -222,7 +222,7 @@ def _candidates(
 
 
 def _errors(term: Any, z: Array, origin: Array, eps: np.ndarray) -> Array:
-    """For an expansion at each `eps`, a bound on the error of a kernel value, as a share of k(x, x).
+    """For an expansion at each `eps`, a bound on a kernel value's error, as a share of k(x, x).
 
     A profile that is positive definite in every dimension is steepest at 0. Looking at it there
     also tells a cusp, which turns an error of 1e-6 in r² into one of 1e-3, from a smooth peak.

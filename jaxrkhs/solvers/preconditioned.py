@@ -45,8 +45,8 @@ class Descent:
     A pass on which J shoots up is taken back, with half the step and a fresh optimizer state; the
     step is also halved when the gradient has long stopped shrinking. `tol=0` takes exactly
     `max_steps` steps and never warns. `init=`, from the same problem and solver, resumes exactly
-    and takes up to `max_steps` more. `history` has J for each pass of this call, as its batches saw it, and
-    then the final J.
+    and takes up to `max_steps` more. `history` has J for each pass of this call, as its batches
+    saw it, and then the final J.
 
     >>> x = jnp.linspace(0, 5, 50)
     >>> solver = rk.Descent(batch_size=10)
