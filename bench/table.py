@@ -2,25 +2,33 @@
 
 import os
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 
-from bench.harness import Crashed, cast, isolated, measure
+from bench.harness import Crashed, cast, is_ours, isolated, measure
 from bench.lazy import jax
 
 COLUMNS = ("case", "contender", "first", "warm", "peak", "ratio", "error", "figures")
+DEVICE_SECONDS = 60  # For JAX to find its device.
 
 
 def describe_device():
-    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    device = jax.devices()[0]
+    return device.platform, f"JAX {jax.__version__} on {device.device_kind}, {os.cpu_count()} cores"
 
 
-def print_header(data):
+def print_header(data, wants_gpu):
+    """Prints what the run is on, and gives JAX's platform."""
+    platform, device = isolated(describe_device, limit=DEVICE_SECONDS)
+    if wants_gpu and platform != "gpu":
+        print(f"JAX found no GPU: these figures are from the {platform.upper()}.\n")
     source = "real" if data.directory else "generated"
-    print(f"{isolated(describe_device)}; {source} data, scale {data.scale:g}, seed {data.seed}\n")
+    print(f"{device}; {source} data, scale {data.scale:g}, seed {data.seed}\n")
     print_row(*COLUMNS)
     print_row(*["---"] * len(COLUMNS))
+    return platform
 
 
 def print_row(*cells):
@@ -32,28 +40,56 @@ def print_note(case, name, note):
     print_row(case.name, name, *[""] * (len(COLUMNS) - 3), note)
 
 
-def print_case(case, names, data):
+def attempt(case, name, label, inputs, repeat_seconds, limit):
+    """What `measure` gives; or None, after a row that says why."""
+    if not limit:
+        print_note(case, label, "not run: no time left")
+        return None
+    try:
+        return isolated(measure, case, name, inputs, repeat_seconds, limit=limit)
+    except Crashed as crash:
+        cause, log = crash.args
+        if log:
+            print(log, file=sys.stderr)
+        print_note(case, label, f"failed: {cause[:120]}")
+        return None
+
+
+def oracle(case, exact, schedule):
+    if not case.exact_by:
+        return case.oracle(exact)
+    wide, limit = replace(case, dtype="float64"), schedule.limit(case, essential=True)
+    if not (outcome := attempt(wide, case.exact_by, "oracle", vars(exact), 0, limit)):
+        return None
+    _, result, _ = outcome
+    if result.get("converged", True) and np.isfinite(result["answer"]).all():
+        return result["answer"]
+    print_note(case, "oracle", "failed: did not converge")
+    return None
+
+
+def print_case(case, names, data, schedule, platform):
     """Prints the rows of these contenders, and says whether ours all ran to their end."""
+    if not schedule.limit(case, essential=True):
+        print_note(case, "", "not run: no time left")
+        return False
     try:
         inputs = cast(case.inputs(data), case.dtype)
     except FileNotFoundError as error:
         print_note(case, "", f"no data: {error.filename}")
         return False
     exact = SimpleNamespace(**cast(inputs, "float64"))
-    reference, source = case.oracle(exact), "oracle"
+    reference, source = oracle(case, exact, schedule), "oracle"
     our_stages, finished = {}, True
     for name in names:
         if not case.installed(name):
             print_note(case, name, "not installed")
             continue
-        try:
-            stages, result = isolated(measure, case, name, inputs)
-        except Crashed as crash:
-            cause, log = crash.args
-            print(log, file=sys.stderr)
-            print_note(case, name, f"failed: {cause[:120]}")
-            finished = finished and not name.startswith("ours")
+        limit = schedule.limit(case, essential=is_ours(name))
+        if not (outcome := attempt(case, name, name, inputs, schedule.repeat_seconds(case), limit)):
+            finished = finished and not is_ours(name)
             continue
+        stages, result, ran_on = outcome
         result = cast(result, "float64")
         if name == "ours":
             our_stages = stages
@@ -69,9 +105,9 @@ def print_case(case, names, data):
             compared = name != "ours" and stage in our_stages
             print_row(
                 f"{case.name} {stage}".strip(),
-                name,
+                name if ran_on == platform else f"{name} (on the {ran_on.upper()})",
                 duration(timing.first),
-                duration(timing.warm),
+                "" if case.once else duration(timing.warm),
                 f"{timing.peak / 1e9:.2f} GB",
                 f"{timing.warm / our_stages[stage].warm:.2f}" if compared else "",
                 *(verdict if stage == main_stage else ()),
