@@ -52,7 +52,7 @@ class Roles(NamedTuple):
 
 def on_corners(intercept: bool) -> Condition:
     """The condition for the `Parameters`, with the `Roles` and a key as its memo."""
-    return Condition(*(functools.partial(part, intercept) for part in (_evaluate, _invert)))
+    return Condition(functools.partial(_evaluate, intercept), functools.partial(_invert, intercept))
 
 
 def _evaluate(
@@ -109,7 +109,7 @@ def _solve_free(
     key: Array,
     intercept: bool,
 ) -> tuple[Array, Array]:
-    """(β, b) with K β + b = rhs on each column's free rows, β = 0 on the others, and Σ β = total."""
+    """(β, b) with K β + b = rhs on each column's free rows, β = 0 elsewhere, and Σ β = total."""
     n = count(x)
 
     def column(own: tuple[Array, Array, Array]) -> tuple[Array, Array]:

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,6 +15,7 @@ from ..solvers.dual import Dual
 from ..solvers.problem import Outcome, Problem, Settings
 from ..solvers.working_set import default_steps, solve_duals
 from ..space import Function
+from ..tracing import compiled
 from .corners import Roles, on_corners
 from .implicit import differentiable
 from .request import Request, finish
@@ -49,7 +49,7 @@ def svm(
         key: seeds the preconditioner of a derivative. The fit itself is not random.
 
     An eager call keeps only the support vectors as centres. Under a transformation all rows stay,
-    the others with a coefficient of 0.
+    the others with a coefficient of 0. Sharded inputs are gathered on each device.
 
     It is differentiable in the kernel and in every array, wherever a small change brings no row on
     or off the margin. Which rows are on it is only as certain as `tol` makes it.
@@ -122,7 +122,7 @@ def _fit(
     return _support_only(request.solution(outcome)), lambda: _advice(request, outcome, cap)
 
 
-@jax.jit(static_argnums=4)
+@compiled(gather=True, static_argnums=4)
 def _solve(
     problem: Problem, C: Array, epsilon: Array | None, settings: Settings, shape: tuple[int, ...]
 ) -> Outcome:

@@ -1,6 +1,4 @@
-"""K(x, z) v where v is mostly 0 and only some rows are wanted, in numbers known only at run time."""
-
-from typing import Any
+"""K(x, z) v for a v that is mostly 0, in rows that are known only at run time."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -11,7 +9,7 @@ from .embedding import Embedded, Points, count, take
 from .forms import Tiler, with_best_form
 from .tiles import even_size
 
-_TILE = {"cpu": (2048, 256), "gpu": (65536, 512), "tpu": (16384, 512)}
+_TILE = {"cpu": (2048, 128), "gpu": (65536, 512), "tpu": (16384, 512)}
 
 
 def sparse_product(
@@ -21,12 +19,11 @@ def sparse_product(
     z: Points,
     v: Float[Array, " m"],
     wanted: Bool[Array, " n"],
-    /,
-    **accuracy: Any,
+    precise: bool = False,
 ) -> Float[Array, " n"]:
     """K(x, z) v in the `wanted` rows and 0 in the rest, in the wide type. It has no derivative.
 
-    The time goes with the wanted rows times the entries of v that are not 0. `accuracy` is for
+    The time goes with the wanted rows times the entries of v that are not 0. `precise` is as in
     `with_best_form`. Call it inside a deferred function.
     """
     n, m = count(x), count(z)
@@ -36,23 +33,25 @@ def sparse_product(
         height, width = (min(side, largest or side) for side in _TILE[device.platform])
         rows, strips = _groups(wanted, even_size(n, height))
         columns, tiles = _groups(v != 0, even_size(m, width))
-        lifted = tiler.columns(take(z, jnp.minimum(columns.ravel(), m - 1)))
-        lifted = [part.reshape(*columns.shape, *part.shape[1:]) for part in lifted]
         weights = v.at[columns].get(mode="fill", fill_value=0)
 
         def strip(i: Array, result: Array) -> Array:
             points = tiler.rows(take(x, jnp.minimum(rows[i], n - 1)))
 
             def add(j: Array, total: Array) -> Array:
-                tile = tiler.tile(points, take(lifted, j))
+                tile = tiler.tile(points, tiler.columns(take(z, jnp.minimum(columns[j], m - 1))))
                 return total + jnp.sum(tile * weights[j][None], axis=1)
 
             total = lax.fori_loop(0, tiles, add, jnp.zeros(rows.shape[1], device.wide))
             return result.at[rows[i]].set(total, mode="drop")
 
-        return lax.fori_loop(0, jnp.where(tiles > 0, strips, 0), strip, jnp.zeros(n, device.wide))
+        return lax.fori_loop(0, strips, strip, jnp.zeros(n, device.wide))
 
-    return with_best_form(device, kernel, n, z, compute, **accuracy)
+    return lax.cond(
+        v.any() & wanted.any(),
+        lambda: with_best_form(device, kernel, n, z, compute, precise=precise),
+        lambda: jnp.zeros(n, device.wide),
+    )
 
 
 def _groups(chosen: Array, size: int) -> tuple[Array, Array]:

@@ -60,7 +60,7 @@ class Dual(NamedTuple):
         return -jnp.where(free.any(), mean, (above.min() + below.max()) / 2)
 
     def feasible(self, alpha: Vector, intercept: bool) -> Vector:
-        """`alpha` inside its bounds. For Σ α = 0 the heavier sign shrinks, if rounding is not all."""
+        """`alpha` inside its bounds. For Σ α = 0 the heavier sign shrinks."""
         alpha = jnp.clip(alpha, self.lower, self.upper)
         if not intercept:
             return alpha

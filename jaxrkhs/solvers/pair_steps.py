@@ -6,8 +6,6 @@ from jaxtyping import Array, Float
 
 from .dual import Dual, Vector
 
-LANES = 32  # A block has a multiple of this many rows.
-
 
 def pair_steps(
     gram: Float[Array, "q q"], dual: Dual, alpha: Vector, slack: Array, max_steps: Array

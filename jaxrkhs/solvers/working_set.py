@@ -5,6 +5,7 @@ Rows that are far from moving drop out, and their values go stale. When the rest
 audit computes f afresh on all rows. Only an audit ends the solve.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -12,30 +13,31 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from .. import checks
 from ..iteration import iterate
-from ..pairwise import Embedded, Points, count, matrix, take
+from ..pairwise import Embedded, Points, cost, count, matrix, take
 from ..pairwise.sparse import sparse_product
 from ..progress import report
 from ..tracing import Device, deferred
+from .blocks import block_size, in_block, next_block
 from .dual import Dual, Vector
-from .pair_steps import LANES, pair_steps
+from .pair_steps import pair_steps
 from .problem import Outcome, Point, Settings, share
 
 DEFAULT_TOL = 1e-4
 
-_BLOCK = 1024
-_REDUCTION = 0.1  # A round brings its block's violation down to this share.
-_STEPS_A_ROW = 8  # Or it ends after so many steps for each row of the block.
-_ROUNDS_AN_AUDIT = 300
-_AIM = 0.8  # The rounds go to this share of the tolerance, which leaves room for their drift.
+_REDUCTION = 0.1  # A round brings the violation in its block down to this share,
+_FULL_REDUCTION = 0.01  # or to this one if the block holds all the active rows,
+_STEPS_A_ROW = 8  # in at most so many steps for each of its places.
+_ROUNDS_AN_AUDIT = 300  # At most. An audit also brings back rows that dropped out too soon.
+_AIM = 0.7  # The rounds go to this share of the tolerance, which leaves room for their drift.
+_CLOSE = 0.01  # Within this share of f's spread from a corner, the rounding of K shows in the gap.
 _PATIENCE = 3  # Audits in a row that may fail to confirm a gain, before rounding takes the blame.
 _LEAST_GAIN = 0.7
-_KEEP = 0.0
-_FRESH = 4
 
 
 def default_steps(n: int) -> int:
-    """The cap on pair steps. Problems that are not ill-conditioned take under 30 a row."""
+    """The cap on pair steps. A well-conditioned problem takes a few for each row."""
     return 1_000_000 + 500 * n
 
 
@@ -79,86 +81,105 @@ class _Solver(NamedTuple):
 
     def epoch(self, state: _Audit) -> _Audit:
         """Rounds and then an audit. The first has only the audit, of the start."""
-        n, first = len(state.alpha), jnp.isinf(state.least)
-        size = min(_BLOCK, n + 1 + -(n + 1) % LANES)
-        everyone, block = jnp.ones(n, bool), jnp.full(size, n, jnp.int32)
+        n, dual, settings = len(state.alpha), self.dual, self.settings
+        block = jnp.full(block_size(n, cost(self.kernel, self.x)), n, jnp.int32)
         rounds = _Rounds(
-            state.alpha, state.values, jnp.sum(state.alpha * state.values), everyone, block,
-            jnp.int32(0), state.steps, state.error, first,
+            state.alpha, state.values, jnp.sum(state.alpha * state.values), jnp.ones(n, bool),
+            block, jnp.int32(0), state.steps, state.error, jnp.isinf(state.least),
         )  # fmt: skip
-        rounds = iterate(self.round, rounds, self.settings.max_steps)
+        rounds = iterate(self.round, rounds, settings.max_steps)
 
-        alpha, dual = rounds.alpha, self.dual
-        values = sparse_product(
-            self.device, self.kernel, self.x, self.x, alpha, everyone, v=alpha[:, None]
-        )
+        alpha, values = rounds.alpha, self.afresh(rounds.alpha, n < len(block))
         b = self.best_intercept(alpha, *dual.slopes(alpha, values))
-        b = b.astype(self.kernel.dtype).astype(b.dtype)
+        b = b.astype(alpha.dtype).astype(b.dtype)
         objective = jnp.sum(dual.losses(values + b) + alpha * values / 2)
         error = share(dual.gaps(alpha, values + b).sum(), jnp.abs(objective))
 
         gained = (error < _LEAST_GAIN * state.least) | (rounds.rounds >= _ROUNDS_AN_AUDIT)
         failures = jnp.where(gained, 0, state.failures + 1)
-        done = ~(error > self.settings.tol) | jnp.isinf(error) | (failures >= _PATIENCE)
-        done |= rounds.steps >= self.settings.max_steps
+        done = (error <= settings.tol) | ~jnp.isfinite(error) | (failures >= _PATIENCE)
+        done |= rounds.steps >= settings.max_steps
         least = jnp.minimum(error, state.least)
         return _Audit(alpha, values, b, objective, least, failures, rounds.steps, error, done)
 
+    def afresh(self, alpha: Vector, small: bool) -> Vector:
+        """K α, with precise kernel values wherever a small change in it would change the gap."""
+        everyone = jnp.ones(len(alpha), bool)
+        times = functools.partial(sparse_product, self.device, self.kernel, self.x, self.x, alpha)
+        if small or alpha.dtype == self.device.wide:
+            return times(everyone, precise=True)
+        values = times(everyone)
+        above, below = self.dual.slopes(alpha, values)
+        b = self.best_intercept(alpha, above, below)
+        close = self.dual.free(alpha) | (jnp.minimum(above + b, -below - b) < _CLOSE * values.std())
+        return jnp.where(close, times(close, precise=True), values)
+
     def round(self, state: _Rounds) -> _Rounds:
         alpha, values, dual, settings = state.alpha, state.values, self.dual, self.settings
+        n, whole = len(alpha), len(alpha) < len(state.block)
         aimed = self.with_margin(alpha, state.squared_norm)
         above, below = self.slopes(aimed, state)
-        lowest, highest = above.min(), below.max()
-        if not self.intercept:
-            lowest, highest = jnp.minimum(lowest, 0), jnp.maximum(highest, 0)
-        spread = highest - lowest
-        active = state.active & (
-            (above <= highest + _KEEP * spread) | (below >= lowest - _KEEP * spread)
-        )
-        level = (lowest + highest) / 2
-        block = _choose(above - level, below - level, dual.free(alpha), state.block, spread)
-        active = active.at[block].set(True, mode="drop")
+        b = self.best_intercept(alpha, above, below)
+        urgencies = jnp.stack([-above - b, below + b])
+        worst = urgencies.max(axis=1) if self.intercept else urgencies.max(axis=1, initial=0)
+        violation = worst.sum()
+        # A row stays while some other could pair with it.
+        paired = jnp.any(urgencies >= -jnp.abs(worst[::-1, None]), axis=0)
+        active = state.active & (paired | whole)
+        urgencies /= jnp.abs(violation)
+        block = next_block(urgencies, dual.free(alpha), state.block, state.error, state.steps)
+        outside = active.at[block].set(False, mode="drop")
 
-        points = take(self.x, jnp.where(block < len(alpha), block, block[0]))
-        lacking = aimed._replace(y=aimed.y - values + (level if self.intercept else 0))
-        lacking, old = jax.tree.map(lambda a: _rows(a, block), (lacking, alpha))
-        new, steps = self.improve(points, lacking, old, spread, settings.max_steps - state.steps)
+        # The gap falls about as the violation does, so the last round need not go all the way.
+        reduction = jnp.where(outside.any(), _REDUCTION, _FULL_REDUCTION)
+        slack = violation * jnp.clip(settings.tol / state.error / 4, reduction, 0.3)
+        points = take(self.x, jnp.where(block < n, block, block[0]))
+        lacking = aimed._replace(y=aimed.y - values - b)
+        lacking, old = jax.tree.map(lambda a: in_block(a, block), (lacking, alpha))
+        new, inside, steps = self.improve(points, lacking, old, slack, state.steps)
         change = new - old
-        moved = sparse_product(self.device, self.kernel, self.x, points, change, active)
-        squared_norm = state.squared_norm + jnp.sum(change * _rows(2 * values + moved, block))
+        squared_norm = state.squared_norm + jnp.sum(change * (2 * in_block(values, block) + inside))
+        if not whole:
+            values += sparse_product(self.device, self.kernel, self.x, points, change, outside)
         state = state._replace(
-            alpha=alpha.at[block].set(new, mode="drop"), values=values + moved,
-            squared_norm=squared_norm, active=active, block=block,
-            rounds=state.rounds + 1, steps=state.steps + steps,
-        )  # fmt: skip
+            alpha=alpha.at[block].set(new, mode="drop"),
+            values=values.at[block].add(inside, mode="drop"),
+            squared_norm=squared_norm,
+            active=outside.at[block].set(True, mode="drop"),
+            block=block,
+            rounds=state.rounds + 1,
+            steps=state.steps + steps,
+        )
 
         b = self.best_intercept(state.alpha, *self.slopes(dual, state))
-        gap = jnp.sum(jnp.where(active, dual.gaps(state.alpha, state.values + b), 0))
+        gap = jnp.sum(jnp.where(state.active, dual.gaps(state.alpha, state.values + b), 0))
         error = share(gap, jnp.abs(dual.bound(state.alpha, squared_norm) + gap))
         done = ~(error > _AIM * settings.tol) | ~change.any() | (state.steps >= settings.max_steps)
         if settings.label is not None:
-            done |= report(settings.label, state.steps, settings.max_steps, False, error=error)
+            done |= report(
+                settings.label, state.steps, settings.max_steps, done & False, error=error
+            )
         return state._replace(error=error, done=done | (state.rounds >= _ROUNDS_AN_AUDIT))
 
     def improve(
-        self, points: Points, block: Dual, alpha: Vector, violation: Array, steps_left: Array
-    ) -> tuple[Vector, Array]:
-        """Pair steps on a block, whose last place is kept empty."""
-        block, gram = (
-            jax.tree.map(lambda a: a.astype(alpha.dtype), block),
-            matrix(self.kernel, points),
-        )
+        self, points: Points, block: Dual, alpha: Vector, slack: Array, steps: Array
+    ) -> tuple[Vector, Vector, Array]:
+        """Pair steps on a block. Returns its new α, the change in its values, and the steps."""
+        block, slack = checks.cast((block, slack), alpha.dtype)
+        gram = matrix(self.kernel, points)
         if not self.intercept:
-            # A spare row with a zero kernel and no bounds: a step with it moves one α alone.
+            # In the last place, a spare row with a zero kernel and no bounds: a step with it moves
+            # one α alone.
             gram = gram.at[-1].set(0).at[:, -1].set(0)
             lower, upper = block.lower.at[-1].set(-jnp.inf), block.upper.at[-1].set(jnp.inf)
             block = block._replace(lower=lower, upper=upper)
         # Below this, a step is lost in the rounding of α.
         grain = jnp.max(jnp.where(block.free(alpha), jnp.abs(alpha) * jnp.diagonal(gram), 0))
-        slack = jnp.maximum(_REDUCTION * violation, jnp.finfo(alpha.dtype).eps * grain)
-        most = jnp.minimum(_STEPS_A_ROW * len(alpha), steps_left)
-        new, steps = pair_steps(gram, block, alpha, slack.astype(alpha.dtype), most)
-        return new.at[-1].set(0), steps
+        slack = jnp.maximum(slack, jnp.finfo(alpha.dtype).eps * grain)
+        most = jnp.minimum(_STEPS_A_ROW * len(alpha), self.settings.max_steps - steps)
+        new, steps = pair_steps(gram, block, alpha, slack, most)
+        new = new.at[-1].set(0)
+        return new, gram @ (new - alpha), steps
 
     def with_margin(self, alpha: Vector, squared_norm: Array) -> Dual:
         """The problem with its corners moved a little, at the price of a quarter of the tolerance.
@@ -182,29 +203,6 @@ class _Solver(NamedTuple):
         return (
             self.dual.intercept(alpha, above, below) if self.intercept else jnp.zeros_like(above[0])
         )
-
-
-def _rows(vector: Vector, block: Array) -> Vector:
-    return vector.at[block].get(mode="fill", fill_value=0)
-
-
-def _choose(above: Vector, below: Vector, free: Array, last: Array, unit: Array) -> Array:
-    """The next block. In order: the worst rows that can rise and that can fall, a quarter of it
-    each; the free rows of the `last` block, newest first; and then the next worst."""
-    n, size = len(free), len(last)
-    if n < size:
-        places = jnp.arange(size, dtype=jnp.int32)
-        return jnp.where(_rows((above < jnp.inf) | (below > -jnp.inf), places), places, n)
-    places = jnp.arange(size, dtype=jnp.float32)
-    rank = jnp.full(n, jnp.inf, jnp.float32)
-    rank = rank.at[jnp.where(_rows(free, last), last, n)].set(
-        size / _FRESH + places / size, mode="drop"
-    )
-    for urgency in (-above, below):
-        top, rows = lax.top_k((urgency / jnp.abs(unit)).astype(jnp.float32), size // 2)
-        rank = rank.at[rows].min(jnp.where(top > -jnp.inf, places[: size // 2], jnp.inf))
-    top, rows = lax.top_k(-rank, size)
-    return jnp.where((top > -jnp.inf) & (places < size - 1), rows, n)
 
 
 @deferred(lambda kernel, x, *_: count(x) ** 2)
