@@ -9,6 +9,7 @@ from .forms import Tiler, with_best_form
 from .matrices import matrix, matrix_diagonal
 from .products import product, stored_product
 from .public import check_kernel, diagonal, gram, matvec
+from .sparse import sparse_product
 from .tiles import as_vector, even_size, join, split
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "matrix_diagonal",
     "matvec",
     "product",
+    "sparse_product",
     "split",
     "stored_product",
     "take",

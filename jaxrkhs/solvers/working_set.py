@@ -15,10 +15,10 @@ from jaxtyping import Array
 
 from .. import checks
 from ..iteration import iterate
-from ..pairwise import Embedded, Points, cost, count, matrix, take
-from ..pairwise.sparse import sparse_product
+from ..pairwise import Embedded, Points, cost, count, matrix, sparse_product, take
 from ..progress import report
 from ..tracing import Device, deferred
+from .admm import PAIR_STEPS, admm
 from .blocks import block_size, in_block, next_block
 from .dual import Dual, Vector
 from .pair_steps import pair_steps
@@ -177,7 +177,12 @@ class _Solver(NamedTuple):
         grain = jnp.max(jnp.where(block.free(alpha), jnp.abs(alpha) * jnp.diagonal(gram), 0))
         slack = jnp.maximum(slack, jnp.finfo(alpha.dtype).eps * grain)
         most = jnp.minimum(_STEPS_A_ROW * len(alpha), self.settings.max_steps - steps)
-        new, steps = pair_steps(gram, block, alpha, slack, most)
+        start = alpha
+        if self.device.platform != "cpu":
+            start, most = admm(gram, block, alpha, self.intercept), jnp.minimum(most, PAIR_STEPS)
+            block = block._replace(y=block.y - gram @ (start - alpha))
+        new, steps = pair_steps(gram, block, start, slack, most)
+        steps += jnp.any(start != alpha) * len(alpha)  # ADMM counts as a step for each row.
         new = new.at[-1].set(0)
         return new, gram @ (new - alpha), steps
 
