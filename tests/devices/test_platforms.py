@@ -61,6 +61,7 @@ class TestOnTheCpu:
         assert primal - (np.abs(alpha).sum() - square / 2) < 2e-4 * primal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOLVERS | OTHERS)
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_each_verb_and_its_gradient_export_with_no_product_at_default_precision(platform, name):

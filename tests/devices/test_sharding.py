@@ -113,6 +113,7 @@ def _matvec_gradient(kernel, x, y):
     return jax.grad(lambda x: jnp.sum(rk.matvec(kernel, x, x, y)))(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["matvec gradient", "cg", "centers", "newton", "descent"])
 def test_each_of_four_devices_needs_under_two_fifths_of_the_memory(name):
     def memory(sharding):
