@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
@@ -131,7 +132,7 @@ def positive(value: Any, name: str) -> None:
 
 def count(value: Any, name: str, least: int = 0) -> int:
     """`value` as a Python integer: something that fixes a shape or the length of a loop."""
-    whole = known(value) and np.ndim(value) == 0 and not isinstance(value, str | bool | None)
+    whole = known(value) and np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf"
     if not (whole and value >= least and value % 1 == 0):
         raise ValueError(f"{name} must be a static integer of at least {least}, not {value!r}.")
     return int(value)

@@ -50,7 +50,9 @@ def interruptible(run: Callable[[], Result], progress: bool) -> Result:
     try:
         result = run()
         # Python handles a signal only between its own instructions, so it must not block here.
-        while not all(x.is_ready() for x in jax.tree.leaves(result) if isinstance(x, jax.Array)):
+        while not all(
+            leaf.is_ready() for leaf in jax.tree.leaves(result) if hasattr(leaf, "is_ready")
+        ):
             time.sleep(0.002)
         if _interrupted.is_set():
             raise KeyboardInterrupt

@@ -1,5 +1,6 @@
 """Descent on any functional: `step` for one's own loop, and `descend` to the end."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ from .solution import Solution, deliver
 # By the size of the float: the error to aim at, and the one to accept if the steps end before.
 _TOLERANCE, _ACCEPTED = {4: 1e-6, 8: 1e-11}, {4: 3e-5, 8: 1e-9}
 _MAX_STEPS = 10_000
+_STEEPEST = 100  # The gradient at 0 counts for at most so many times that halfway there.
 
 
 def step(
@@ -82,7 +84,7 @@ class _Landscape(eqx.Module):
         own, at_sites, start = values[: self.size], [], 0
         for _, site in self.functional.sites():
             assert self.rows is not None
-            stop = start + site.size // max(own[0].size, 1)
+            stop = start + site.size // math.prod(own.shape[1:])
             at_sites.append(values[self.rows[start:stop]].reshape(site.shape).astype(site.dtype))
             start = stop
         slope = self.functional.slope(own, Readings(own, square), at_sites)
@@ -139,7 +141,8 @@ def descend(
         centers, rows = unite(centers, points)
         rows = np.arange(len(points)) if rows is None else rows
         alpha = jnp.pad(alpha, [(0, len(centers) - len(alpha))] + [(0, 0)] * (alpha.ndim - 1))
-    landscape = _Landscape(traced, *embed(f.kernel, dtype, centers), centers, rows, len(f.centers))
+    kernel, features = embed(f.kernel, dtype, centers)
+    landscape = _Landscape(traced, kernel, features, centers, rows, len(f.centers))
 
     limit = tolerance(tol, dtype)
     fixed = checks.known(tol) and tol == 0
@@ -158,13 +161,17 @@ def descend(
             "The points at which this functional evaluates f depend on f, so they cannot be fixed "
             "as centers. Take steps by hand: f - eta * grad(functional)(f)."
         )
+    if checks.eager() and not np.isfinite(first := np.asarray(outcome.history)[0]):
+        raise ValueError(f"The functional is {first} at the starting f. Look for NaN in its data.")
     solution = Solution(
         Function.unchecked(f.kernel, centers, outcome.point), jnp.zeros(alpha.shape[1:], dtype),
         outcome.objective, outcome.converged, outcome.steps, outcome.error, outcome.history,
     )  # fmt: skip
 
     def advice() -> str:
-        if not np.isfinite(outcome.error) or outcome.error > 1:
+        if optimizer is None and not outcome.error < 0.5:
+            return "See that the functional is bounded below, and has no corner, as norm has at 0."
+        if not outcome.error <= 1:
             return "It diverged. Lower the learning rate, and see that L is bounded below."
         if outcome.steps >= cap:
             return (
@@ -206,9 +213,11 @@ def _run(
     size = alpha.dtype.itemsize
     aim, tol = (jnp.where(jnp.isnan(tol), own[size], tol) for own in (_TOLERANCE, _ACCEPTED))
     f = landscape.vector(alpha)
-    ends = jnp.stack([landscape.gradient(g)[1] for g in (f, jax.tree.map(jnp.zeros_like, f))], -1)
+    ends = jnp.stack([landscape.gradient(f.plus(-t, f))[1] for t in (0.0, 0.5, 1.0)], -1)
     ends = lax.stop_gradient(jnp.where(jnp.isfinite(ends), ends, 0))
-    scale = jax.vmap(length, -1)(ends, landscape.times_kernel(ends)).max()
+    start, halfway, at_zero = jax.vmap(length, -1)(ends, landscape.times_kernel(ends))
+    # A gradient that blows up only at 0, as a logarithm's does, is no measure of the others.
+    scale = jnp.maximum(start, jnp.minimum(at_zero, _STEEPEST * jnp.maximum(start, halfway)))
     descender = Descender(
         landscape.gradient,
         landscape.times_kernel,
@@ -230,7 +239,8 @@ def _run(
 
 
 def _stationarity(alpha: Array, landscape: _Landscape, _: Array) -> tuple[Array, Array]:
-    return landscape.gradient(landscape.vector(alpha))[::-1]
+    value, gradient = landscape.gradient(landscape.vector(alpha))
+    return gradient, value
 
 
 def _invert(alpha: Array, landscape: _Landscape, converged: Array) -> tuple[Solve, Solve]:

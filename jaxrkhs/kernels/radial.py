@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from .. import checks
-from .base import Kernel, float_pair
+from .base import Kernel, float_pair, hold, release
 from .parameters import parameter, per_feature
 
 _per_feature = functools.partial(parameter, name="lengthscale", scalar=False)
@@ -18,6 +18,8 @@ _per_feature = functools.partial(parameter, name="lengthscale", scalar=False)
 
 class Radial(Kernel):
     """k(x, z) = profile(r²). A subclass defines `profile`, and inherits every fast path.
+
+    Its further fields follow `lengthscale`, so they need a default, or an `__init__`.
 
     >>> class Cauchy(rk.Radial):
     ...     def profile(self, r2):
@@ -35,7 +37,7 @@ class Radial(Kernel):
 
     def guarded_profile(self, r2: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         """`profile`, safe at r² = 0 and just below, where rounding can put it."""
-        return _guarded(self, r2)
+        return _guarded(hold(self), r2)
 
     def __call__(self, x: ArrayLike, z: ArrayLike) -> Float[Array, ""]:
         x, z = float_pair(x, z)
@@ -45,7 +47,7 @@ class Radial(Kernel):
 
 @jax.custom_jvp
 def _guarded(kernel: Radial, r2: Array) -> Array:
-    return kernel.profile(jnp.maximum(r2, 0))
+    return release(kernel).profile(jnp.maximum(r2, 0))
 
 
 @_guarded.defjvp
@@ -55,8 +57,11 @@ def _guarded_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     kernel, r2 = primals
     eps = jnp.finfo(r2.dtype).eps
     beside = r2 + lax.stop_gradient(jnp.where(r2 <= eps**2, eps - r2, 0))
-    _, tangent = jax.jvp(type(kernel).profile, (kernel, beside), tangents)
-    return _guarded(kernel, r2), tangent
+    _, across = jax.jvp(release(kernel).profile, (beside,), tangents[1:])
+    # In the parameters, a point only just off 0 keeps 0 · log 0 away and changes nothing else.
+    close = jnp.maximum(r2, jnp.finfo(r2.dtype).tiny)
+    _, along = jax.jvp(lambda own: release(own).profile(close), (kernel,), tangents[:1])
+    return _guarded(kernel, r2), across + along
 
 
 class _Safe(Radial):

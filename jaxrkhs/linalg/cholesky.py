@@ -77,7 +77,8 @@ class Triangle(eqx.Module):
             return parts.at[target].set(jnp.where(i == j, term, parts[target] - term)), None
 
         parts = split(as_vector(v), self.tiles.shape[1], fill="constant")
-        items = self.tiles, *map(jnp.asarray, np.tril_indices(len(parts)))
+        rows, columns = np.tril_indices(len(parts))
+        items = self.tiles, jnp.asarray(rows), jnp.asarray(columns)
         return join(lax.scan(step, parts, items, reverse=transposed)[0], len(v)).reshape(v.shape)
 
 
@@ -129,12 +130,16 @@ def _factorise(load: Blocks, tiles: Array, side: int) -> tuple[Array, Array]:
 
     Each round reads `tiles` and then writes it once, which is what lets XLA keep it in place.
     """
-    columns, rows = map(jnp.asarray, np.triu_indices(side))
+    # A column's divisions follow all of its products, as LAPACK's threads spin for a while after
+    # each call, and would slow a product that came next.
+    plan = jnp.asarray(
+        [(i, j, dividing) for j in range(side) for dividing in (0, 1) for i in range(j, side)]
+    )
     eye = jnp.eye(tiles.shape[1], dtype=tiles.dtype)
 
     def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         turn, tiles, lower, logdet = carry
-        i, j = rows[turn], columns[turn]
+        i, j, dividing = plan[turn]
 
         def subtract(k: Array, rest: Array) -> Array:
             return rest - tiles[place(i, k)] @ tiles[place(j, k)].T
@@ -147,12 +152,14 @@ def _factorise(load: Blocks, tiles: Array, side: int) -> tuple[Array, Array]:
             # Transposed, a tile is already in LAPACK's column order.
             return substitute(lower, rest.T).T, lower, logdet
 
-        rest = lax.fori_loop(0, j, subtract, load(i, j))
-        tile, *others = lax.cond(i == j, on_diagonal, below, rest)
+        rest = lax.cond(dividing, lambda tile: tile, lambda _: load(i, j), tiles[place(i, j)])
+        rest = lax.fori_loop(0, j * (1 - dividing), subtract, rest)
+        branches = lambda rest: (rest, lower, logdet), on_diagonal, below
+        tile, *others = lax.switch(dividing * (1 + (i > j)), branches, rest)
         return turn + 1, tiles.at[place(i, j)].set(tile), *others
 
     start = jnp.int32(0), tiles, eye, jnp.zeros((), tiles.dtype)
     _, tiles, _, logdet = lax.while_loop(
-        lambda carry: (carry[0] < len(rows)) & ~jnp.isnan(carry[3]), advance, start
+        lambda carry: (carry[0] < len(plan)) & ~jnp.isnan(carry[3]), advance, start
     )
     return tiles, logdet

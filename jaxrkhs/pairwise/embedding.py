@@ -26,6 +26,7 @@ class Embedded(eqx.Module):
 
     kernel: Kernel
     dtype: np.dtype = eqx.field(static=True)
+    x64: bool = eqx.field(static=True)  # The user's setting, in which the user's own code runs.
 
 
 def admit(kernel: Kernel, *others: Any, **points: Any) -> tuple[Any, ...]:
@@ -48,7 +49,7 @@ def admit(kernel: Kernel, *others: Any, **points: Any) -> tuple[Any, ...]:
     for name, x in batches.items():
         batches[name] = checks.floats(x, dtype)
         checks.finite(batches[name], name)
-        if x.dtype.itemsize + (not checks.is_float(x)) > 4 == dtype.itemsize and checks.eager():
+        if x.dtype.itemsize + (not checks.is_float(x)) > 4 == dtype.itemsize:
             _check_rounding(kernel, x, batches[name], name)
     return dtype, *batches.values()
 
@@ -57,7 +58,8 @@ def embed(kernel: Kernel, dtype: np.dtype, *batches: Any) -> tuple[Any, ...]:
     """Run the feature maps. Returns the `Embedded` kernel, and then each batch as `Points`."""
     if not all(map(eqx.is_array, jax.tree.leaves(kernel))):
         kernel = hold(kernel)
-    return Embedded(_unmapped(kernel), dtype), *(_features(kernel, dtype, x) for x in batches)
+    embedded = Embedded(_unmapped(kernel), dtype, checks.float_type() == np.float64)
+    return embedded, *(_features(kernel, dtype, x) for x in batches)
 
 
 def count(points: Points) -> int:
@@ -133,18 +135,25 @@ def _takes_indices(kernel: Kernel, x: Any) -> bool:
 
 def _check_rounding(kernel: Kernel, given: Any, rounded: Any, name: str) -> None:
     """Refuse points that float32 cannot tell apart on the scale that the kernel looks at."""
-    if len(given) == 0 or not checks.known(given, kernel):
+    if len(given) == 0 or not checks.known(given, rounded):
         return
     given, rounded = (np.asarray(x).reshape(len(x), -1) for x in (given, rounded))
-    scales = [_finest_scale(term, given) for term, _ in terms(kernel, None)]
     worst = max(float(rounded.max()), -float(rounded.min())) * np.finfo(np.float32).eps
-    for scale in scales:
-        if np.all(worst <= _COARSEST_ROUNDING * scale):
+    for term, _ in terms(kernel, None):
+        scale = _finest_scale(term, given)
+        if scale is not None and np.all(worst <= _COARSEST_ROUNDING * scale):
             continue
-        moved = np.abs(given - rounded).max(axis=0)
+        moved, extent = np.abs(given - rounded).max(axis=0), np.ptp(given.astype(float), axis=0)
         # A constant feature moves as a whole, and changes no distance.
-        constant = (np.ptp(given.astype(float), axis=0) == 0) & (len(given) > 1)
-        if np.any((moved > _COARSEST_ROUNDING * scale) & ~constant):
+        varies = extent > 1e-12 * np.abs(given[0])
+        if scale is not None:
+            noticed = np.any((moved > _COARSEST_ROUNDING * scale) & (varies | (len(given) == 1)))
+        else:
+            noticed = np.any((moved > _COARSEST_ROUNDING * extent) & varies) or (
+                moved.max() > _COARSEST_ROUNDING
+                and len(np.unique(rounded, axis=0)) < len(np.unique(given, axis=0))
+            )
+        if noticed:
             raise ValueError(
                 f"Rounding {name} from {given.dtype} to float32 moves its points by up to "
                 f"{moved.max():.3g}, which this kernel would notice. Shift the data (subtract "
@@ -154,12 +163,11 @@ def _check_rounding(kernel: Kernel, given: Any, rounded: Any, name: str) -> None
 
 
 def _finest_scale(term: Kernel, x: np.ndarray) -> Any:
-    """The distance over which `term` changes; for a kernel that does not say, the data's range."""
-    if isinstance(term, Radial | Periodic):
+    """The distance over which `term` changes, or `None` if it does not say."""
+    if isinstance(term, Radial | Periodic) and checks.known(term):
         scale = np.asarray(term.period if isinstance(term, Periodic) else term.lengthscale)
         if scale.size in (1, x.shape[1]):
             return np.abs(scale).ravel()
     if isinstance(term, kernels.Constant | kernels.Linear | kernels.Polynomial):
         return np.inf
-    extent = np.ptp(x.astype(float), axis=0)
-    return np.where(extent > 1e-12 * np.abs(x[0]), extent, np.inf)
+    return None

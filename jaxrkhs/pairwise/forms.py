@@ -116,7 +116,12 @@ class Tiler(eqx.Module):
             if isinstance(term, Periodic) and _is_radial(term):
                 term = _unit_rbf(dtype)
             if not (isinstance(term, Radial) and _is_radial(term)):
-                values = jnp.asarray(term.pairwise(x, z), dtype)
+                plain = type(term) in _PLAIN or self.kernel.x64
+                if not plain:
+                    term, x, z = _narrowed((term, x, z))
+                with jax.enable_x64(plain and self.device.wide == np.float64):
+                    values = term.pairwise(x, z)
+                values = jnp.asarray(values, dtype)
                 name = f"The tile from {type(term).__name__}"
                 checks.shape(values, name, (len(x), len(z)), "a kernel gives one scalar a pair")
                 return values
@@ -133,7 +138,7 @@ class Tiler(eqx.Module):
     def largest_tile(self, points: Points) -> int | None:
         """The most points a side, where a kernel's own code makes the tile and may be costly."""
         sizes = []
-        for term, x in terms(self.kernel.kernel, points):
+        for term, x in terms(release(self.kernel.kernel), points):
             if term.block_size is not None:
                 sizes.append(checks.count(term.block_size, "block_size", 1))
             elif not (_is_radial(term) or type(term) in _PLAIN):
@@ -266,6 +271,16 @@ def _batch_maximum_vmap(size: int, mapped: Any, index: Array) -> tuple[Array, bo
 def _is_radial(term: Kernel) -> bool:
     own = type(term)
     return own.__call__ in (Radial.__call__, Periodic.__call__) and own.pairwise is Kernel.pairwise
+
+
+def _narrowed(tree: Any) -> Any:
+    """`tree` in the types that JAX has with x64 off."""
+
+    def narrow(leaf: Any) -> Any:
+        wide = eqx.is_array(leaf) and leaf.dtype in (np.float64, np.int64)
+        return leaf.astype(np.float32 if checks.is_float(leaf) else np.int32) if wide else leaf
+
+    return jax.tree.map(narrow, tree)
 
 
 def _unit_rbf(dtype: np.dtype) -> RBF:

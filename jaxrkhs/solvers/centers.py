@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from .. import checks
 from ..linalg import Curvature, conjugate_gradients
+from ..pairwise import matrix_diagonal
 from ..tracing import Device, deferred
 from .exact import MAX_STEPS, derivative_residual, magnitude
 from .problem import Outcome, Point, Problem, Settings, allowance, relative_gap, share
@@ -60,6 +61,11 @@ def solve_ridge(device: Device, problem: Problem, settings: Settings) -> Outcome
         nothing, lambda _, rows: rows, jnp.hstack([weights * targets.values, weights]), True
     )
     rhs, mean_feature = sums[:, :-1], sums[:, -1:] / mass
+    # The mass as the light rows have it, which heavy ones must not hide. A row below `least` moves
+    # the function less than its weight says.
+    rows, peak = jnp.sum(weights > 0), matrix_diagonal(problem.kernel, problem.centers).mean()
+    least = jnp.minimum(problem.reg[None] / peak, mass / rows)
+    light = rows**2 / jnp.sum(1 / jnp.maximum(weights, least), axis=0, where=weights > 0)
     squares = jnp.sum(weights * targets.values**2, axis=0)
 
     def report(u: Array, residual: Array, preconditioned: Array, more: Any = 0) -> Report:
@@ -69,9 +75,9 @@ def solve_ridge(device: Device, problem: Problem, settings: Settings) -> Outcome
         objective = (squares - jnp.sum(u * (rhs + residual), axis=0)) / 2
         square = jnp.sum(u * (rhs - residual - problem.reg[None] * span.penalised(u)), axis=0)
         variance = square / mass - jnp.sum(mean_feature * u, axis=0) ** 2
-        off = share(jnp.sqrt(2 * gap / mass), allowance(variance, squares / mass, dtype))
+        off = share(jnp.sqrt(2 * gap / light), allowance(variance, squares / mass, dtype))
         error = relative_gap(gap, objective, squares / 2, dtype)
-        return Report(objective, error, _MARGIN * off, off).under(settings.tol)
+        return Report(objective, error, _MARGIN * off, off, off).under(settings.tol)
 
     def judge(*state: Array) -> tuple[Array, Array]:
         found = report(*state)
@@ -88,8 +94,8 @@ def solve_ridge(device: Device, problem: Problem, settings: Settings) -> Outcome
     )  # fmt: skip
     # Rounding comes after the change of units, which would otherwise round again.
     b = jnp.zeros_like(u).at[-1].set(targets.level[0] * problem.intercept)
-    point, cost = span.settle(u * targets.unit + b, weights[:, 0], problem.reg, precondition)
-    final = report(u, residual, precondition(residual), cost / targets.unit[0] ** 2)
+    point, off = span.settle(u * targets.unit + b, weights[:, 0], problem.reg, precondition)
+    final = report(u, residual, precondition(residual), light * off / targets.unit[0] ** 2 / 2)
     return targets.outcome(problem, point, final, steps, broke)
 
 
@@ -98,7 +104,7 @@ def solve_hessian(
     device: Device, problem: Problem, curvature: Curvature, rhs: Point, key: Array
 ) -> Point:
     """J's Hessian in (α, b), inverted on `rhs` as accurately as a derivative needs; or NaN."""
-    span, dtype = Span.of(device, problem), problem.kernel.dtype
+    span, dtype = Span.of(device, problem, derivative=True), problem.kernel.dtype
     coupled, (aim, usable) = curvature.vectors is not None, derivative_residual(dtype)
     pulled = span.pull(*rhs)
     unit = magnitude(pulled.reshape(-1, 1) if coupled else pulled)

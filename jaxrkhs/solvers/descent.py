@@ -17,6 +17,7 @@ from ..iteration import iterate
 
 _TRIALS = 40  # The most points that a line search tries.
 _FLAT = 0.01  # It ends where the slope has fallen to this share.
+_SETTLED = 0.7  # At this power of eps, an error is near rounding.
 _LEAST_GAIN = 0.7  # A restart that gains less has met rounding.
 
 
@@ -147,27 +148,26 @@ class Descender(NamedTuple):
         """
 
         def step(run: Run) -> Run:
-            direction, last, t, stale, refresh, best = run.memory
-            image = self.times_kernel(jnp.where(refresh, run.f.coefficients, run.gradient))
+            was: _Search = run.memory
+            image = self.times_kernel(jnp.where(was.refresh, run.f.coefficients, run.gradient))
 
             def refreshed() -> Run:
                 f = run.f._replace(values=image)
                 value, gradient = self.gradient(f)
+                memory = was._replace(last=zero, stale=no, refresh=no)
                 history = run.history.at[run.steps].set(value)
-                memory = (
-                    direction,
-                    jax.tree.map(jnp.zeros_like, last),
-                    t,
-                    stale & False,
-                    ~refresh,
-                    best,
-                )
-                return run._replace(
-                    f=f, value=value, gradient=gradient, history=history, memory=memory
-                )
+                return Run(f, value, gradient, memory, history, run.steps, run.error, run.done)
 
             def stepped() -> Run:
-                g, error = Vector(run.gradient, image), self.relative(run.gradient, image)
+                error = self.relative(run.gradient, image)
+                settled = was.settled | (error <= jnp.finfo(image.dtype).eps ** _SETTLED)
+
+                def held(tree: Any) -> Any:
+                    """Steps among rounding errors would add only noise to a derivative."""
+                    return _select(settled, lax.stop_gradient(tree), tree)
+
+                unit = _nonzero(self.scale)
+                g, last, direction = held((Vector(run.gradient / unit, image / unit), *was[:2]))
                 # Polak and Ribière's turn, and none at all where it would not lead downhill.
                 before = jnp.sum(last.coefficients * last.values)
                 turn = jnp.sum((g.coefficients - last.coefficients) * g.values) / _nonzero(before)
@@ -175,26 +175,44 @@ class Descender(NamedTuple):
                 along = turn * jnp.sum(g.coefficients * direction.values)
                 turn = jnp.where(along < 0.9 * jnp.sum(g.coefficients * g.values), turn, 0)
                 way = Vector(-g.coefficients, -g.values).plus(turn, direction)
-                size = line_search(self.gradient, run.f, way, run.gradient, t)
+                size = held(line_search(self.gradient, run.f, way, run.gradient, was.size))
 
-                watching = self.tol > 0
-                reached = watching & (error <= jnp.where(stale, 0.5, 1) * self.tol)
-                stuck = watching & ((size == 0) | (~stale & (error > _LEAST_GAIN * best)))
-                over = reached | stuck | ~jnp.isfinite(error) | (run.steps >= self.max_steps)
-                least = jnp.where(stale | (run.steps == 0), best, error)
-                memory = way, g, jnp.where(size > 0, size, t), stale | True, over, least
+                reached = error <= jnp.where(was.stale, 0.5, 1) * self.tol
+                stuck = (size == 0) | (~was.stale & (error > _LEAST_GAIN * was.best))
+                over = (self.tol > 0) & (reached | stuck) | ~jnp.isfinite(error)
+                over |= run.steps >= self.max_steps
+                best = jnp.where(was.stale | (run.steps == 0), was.best, error)
+                memory = _Search(
+                    g, way, jnp.where(size > 0, size, was.size), best, ~no, no, settled
+                )
                 new = self.moved(run, run.f.plus(size, way), memory)
-                kept = run._replace(memory=(*memory[:3], stale, over, best))
-                return _select(over, kept, new)._replace(error=error, done=over & ~stale)
+                kept = run._replace(memory=was._replace(refresh=~no))
+                return _select(over, kept, new)._replace(error=error, done=over & ~was.stale)
 
-            return lax.cond(refresh, refreshed, stepped)
+            return lax.cond(was.refresh, refreshed, stepped)
 
-        zero, one = jax.tree.map(jnp.zeros_like, f), jnp.ones((), f.values.dtype)
-        memory = zero, zero, 0 * one, jnp.array(False), jnp.array(False), jnp.inf * one
+        zero, one, no = (
+            jax.tree.map(jnp.zeros_like, f),
+            jnp.ones((), f.values.dtype),
+            jnp.array(False),
+        )
+        memory = _Search(zero, zero, 0 * one, jnp.inf * one, no, no, no)
         return self.loop(step, self.start(f, memory), self.max_steps + 3)
 
 
-def _select(condition: Array, yes: Run, no: Run) -> Run:
+class _Search(NamedTuple):
+    """What conjugate gradients remember."""
+
+    last: Vector  # The last gradient,
+    direction: Vector  # the last direction,
+    size: Array  # and the step along it.
+    best: Array  # The error at the last restart.
+    stale: Array  # Whether the values of f have drifted since they were computed.
+    refresh: Array  # Whether the next pass computes them again.
+    settled: Array  # Whether the error has been near rounding.
+
+
+def _select(condition: Array, yes: Any, no: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 

@@ -135,7 +135,7 @@ class Settings(eqx.Module):
 
 
 class Outcome(NamedTuple):
-    point: Point
+    point: Any  # A `Point`; from `descend`, the coefficients alone.
     objective: Array
     error: Array
     converged: Array

@@ -1,7 +1,7 @@
 """Ridge regression on all the data: (K + reg·W⁻¹) α + b = y, and when to call it solved."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -14,7 +14,7 @@ from .problem import Outcome, Point, Problem, Settings, allowance, relative_gap,
 
 # By default the steps go on until the worst and the typical prediction on the training rows are
 # this many times inside the allowance, which leaves room for rows that were not seen.
-_WORST_MARGIN, _TYPICAL_MARGIN = 2, 8
+_WORST_MARGIN, _TYPICAL_MARGIN = 1.5, 6
 
 
 class Targets(NamedTuple):
@@ -40,7 +40,9 @@ class Targets(NamedTuple):
     ) -> Outcome:
         """`point` is in the user's units. A breakdown that left no solution gives NaN."""
         dtype, converged = problem.kernel.dtype, jnp.all(report.shortfall <= 1)
-        sound = jnp.where(broke & ~(report.shortfall <= 1), jnp.nan, 1).astype(dtype)
+        sound = jnp.where(
+            broke & ~(jnp.fmin(report.shortfall, report.off) <= 1), jnp.nan, 1
+        ).astype(dtype)
         point = Point(
             point.coefficients.astype(dtype) * sound[None], point.intercept.astype(dtype) * sound
         )
@@ -49,17 +51,18 @@ class Targets(NamedTuple):
 
 
 class Report(NamedTuple):
-    """For each column: J, the gap over |J|, and two shares that are 1 at a threshold."""
+    """For each column: J, the gap over |J|, and shares that are 1 at a threshold."""
 
     objective: Array
     error: Array
     excess: Array  # Where the steps may stop.
     shortfall: Array  # Where the fit counts as converged.
+    off: Array  # The same under default settings.
 
     def under(self, tol: Array) -> "Report":
         """The same, but judged by the user's tolerance if there is one."""
-        given = jnp.sqrt(share(self.error, tol))
-        excess, shortfall = (jnp.where(jnp.isnan(tol), own, given) for own in self[2:])
+        given = jnp.sqrt(self.error / jnp.maximum(tol, 1e-30))  # Finite at tol = 0 too.
+        excess, shortfall = (jnp.where(jnp.isnan(tol), own, given) for own in self[2:4])
         return self._replace(excess=excess, shortfall=shortfall)
 
 
@@ -89,7 +92,7 @@ def _report(
     worst = share(jnp.max(jnp.abs(off), axis=0), allowed)
     usual = share(jnp.sqrt(jnp.sum(off**2, axis=0) / rows), allowed)
     excess = jnp.maximum(_WORST_MARGIN * worst, _TYPICAL_MARGIN * usual)
-    return Report(objective, error, excess, worst).under(tol)
+    return Report(objective, error, excess, worst, worst).under(tol)
 
 
 @deferred(lambda problem, settings: problem.footprint)
@@ -107,7 +110,7 @@ def solve_ridge(
     typical = jnp.mean(matrix_diagonal(problem.kernel, problem.x))
     report = functools.partial(_report, settings.tol, typical)
 
-    def judge(*state: Array) -> tuple[Array, Array]:
+    def judge(*state: Any) -> tuple[Array, Array]:
         found = report(*state)
         return found.excess, found.error
 

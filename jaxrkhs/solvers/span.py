@@ -43,6 +43,9 @@ _SKETCH_BALANCE = 20
 _SMALLEST_SKETCH = 4096
 _SKETCH_BLOCKS = 8  # Blocks of rows that join the Gram matrix in one product.
 
+# The least jitter, by the size of the float. A derivative needs more: its right-hand side comes
+# rounded to that float, and the weak directions of the span would magnify the rounding.
+_LEAST_JITTER, _DERIVATIVE_JITTER = {4: 1e-12, 8: 1e-15}, {4: 1e-9, 8: 1e-15}
 _SAMPLED_ROWS = 256  # The effects of rounding and jitter are measured on so many rows.
 
 
@@ -56,13 +59,14 @@ class Span(eqx.Module):
     device: Device = eqx.field(static=True)
 
     @classmethod
-    def of(cls, device: Device, problem: Problem) -> "Span":
+    def of(cls, device: Device, problem: Problem, derivative: bool = False) -> "Span":
         kernel, centers = problem.kernel, problem.centers
         eps, peak = jnp.finfo(kernel.dtype).eps, matrix_diagonal(kernel, centers).mean()
         # Jitter changes the answer, so it is no more than rounding in the widest type needs, until
         # reg is so small that the kernel's type could not hold the coefficients without it.
         strain = eps * problem.weights.sum() * peak / problem.reg.min()
-        jitter = jnp.clip(1e-4 * eps * strain**3, 1e-15, 10 * eps)
+        least = (_DERIVATIVE_JITTER if derivative else _LEAST_JITTER)[kernel.dtype.itemsize]
+        jitter = jnp.clip(1e-4 * eps * strain**3, least, 10 * eps)
         _, triangle = factorise_span(device, kernel, centers, jnp.nan_to_num(jitter))
         signs = jax.random.rademacher(jax.random.key(0), (count(centers), 1), device.wide)
         noise = jnp.sum(triangle.forward(2 * eps * peak * signs) ** 2)
@@ -92,22 +96,18 @@ class Span(eqx.Module):
     def settle(
         self, u: Array, weights: Array, reg: Array, precondition: Callable
     ) -> tuple[Point, Array]:
-        """The point of `u` in the kernel's type, and an estimate of what rounding and jitter cost.
+        """The point of `u` in the kernel's type, and how far rounding and jitter put it off.
 
-        The cost is in J, for each column, where `weights` are the curvatures of the rows.
+        That is the mean square of its predictions' errors, for each column, on a sample of rows.
         """
         (alpha, b), wide = self.point(u), dataclasses.replace(self.kernel, dtype=self.device.wide)
         rounded = round_coefficients(self.device, self.kernel, self.centers, alpha)
         diagonal = matrix_diagonal(self.kernel, self.centers)[:, None]
-        bias = self.pull(reg[None] * self.triangle.jitter * diagonal * alpha, jnp.zeros_like(b))
-        cost = jnp.abs(jnp.sum(bias * precondition(bias), axis=0)) / 2
-        if wide.dtype != self.kernel.dtype:
-            x = self.sample(weights)
-            off = product(self.kernel, x, self.centers, rounded) - product(
-                wide, x, self.centers, alpha, careful=False
-            )
-            cost += weights.sum() * jnp.mean(off**2, axis=0) / 2
-        return Point(rounded, b.astype(self.kernel.dtype)), cost
+        pushed = self.pull(reg[None] * self.triangle.jitter * diagonal * alpha, jnp.zeros_like(b))
+        bias, x = self.point(precondition(pushed)), self.sample(weights > 0)
+        exact = product(wide, x, self.centers, alpha + bias.coefficients, careful=False)
+        off = product(self.kernel, x, self.centers, rounded) - exact - bias.intercept[None]
+        return Point(rounded, b.astype(self.kernel.dtype)), jnp.mean(off**2, axis=0)
 
     def sample(self, weights: Float[Array, " n"]) -> Points:
         """A few rows, evenly spaced by weight."""

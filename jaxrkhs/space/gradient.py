@@ -44,9 +44,9 @@ class Functional(eqx.Module):
             if of_f is None:  # One pass serves every term, and is dropped if none uses it.
                 values = f.at_centers()
                 of_f = Readings(values, jnp.sum(f.coefficients * values))
-            level = probe.depth.get()
+            level, moved = probe.depth.get(), Readings(*(probe.nudged(t, h) for h in of_h))
             value, aux = functional(
-                Probe(f, of_f, of_h, jnp.ones((), dtype), t, None, level, cheap)
+                Probe(f, of_f, moved, jnp.ones((), dtype), t, None, level, cheap)
             )
             if not (eqx.is_array_like(value) and jnp.shape(value) == ()):
                 raise ValueError(f"A functional must return a scalar, but this gave {value!r}.")
@@ -79,8 +79,8 @@ class Functional(eqx.Module):
             return jax.grad(along, has_aux=True)(zero)
 
         h = Readings(jnp.zeros_like(like), zero), [jnp.zeros_like(v) for _, v in self.sites()]
-        weights, (value, aux, points) = jax.grad(derivative, (0, 1), has_aux=True)(*h)
-        return Slope(value, aux, *weights, points)
+        (own, others), (value, aux, points) = jax.grad(derivative, (0, 1), has_aux=True)(*h)
+        return Slope(value, aux, own, others, points)
 
 
 def flatten(arrays: Sequence[Array], like: Array) -> Array:

@@ -40,7 +40,7 @@ class Probe(Element):
 
     f: Function
     of_f: Readings
-    of_h: Readings
+    moved: Readings  # Of nudge · h.
     share: Array
     nudge: Array
     rest: Function | None
@@ -79,7 +79,7 @@ class Probe(Element):
         def values(i: Array) -> Array:
             points = pick(centers, i)
             f = self.of_f.values[i] if self.cheap else self.f.at(points)
-            return self._combine(points, f, self.of_h.values[i])
+            return self._combine(points, f, self.moved.values[i])
 
         return at_rows(values, rows, len(centers))
 
@@ -93,8 +93,8 @@ class Probe(Element):
             return valid * jnp.sum(other.coefficients * self.at(other.centers))
         self._require_current()
         other._require_current()
-        along = self.share * other.nudge + self.nudge * other.share
-        total = self.share * other.share * self.of_f.inner + _nudged(along, self.of_h.inner)
+        total = self.share * other.share * self.of_f.inner
+        total += other.share * self.moved.inner + self.share * other.moved.inner
         if other.rest is not None:
             total += self.inner(other.rest, inner)
         if self.rest is not None:
@@ -111,23 +111,26 @@ class Probe(Element):
         self._require_current()
         other._require_current()
         share, nudge = self.share + other.share, self.nudge + other.nudge
-        total = dataclasses.replace(self, share=share, nudge=nudge)
+        moved = jax.tree.map(jnp.add, self.moved, other.moved)
+        total = dataclasses.replace(self, moved=moved, share=share, nudge=nudge)
         return total if other.rest is None else total + other.rest
 
     def __mul__(self, factor: ArrayLike) -> "Probe":
         c = checks.floats(scalar(factor, "The factor of a function"), self.share.dtype)
         rest = None if self.rest is None else self.rest * c
-        return dataclasses.replace(self, share=self.share * c, nudge=self.nudge * c, rest=rest)
+        moved, share, nudge = jax.tree.map(lambda a: a * c, (self.moved, self.share, self.nudge))
+        return dataclasses.replace(self, moved=moved, share=share, nudge=nudge, rest=rest)
 
     def _read(self, points: Any) -> tuple[Array, Array]:
-        """f and h at `points`."""
+        """f and nudge · h at `points`."""
         if same(points, self.f.centers):
-            return self.of_f.values, self.of_h.values
-        return mark(points, self.f.at(points))
+            return self.of_f.values, self.moved.values
+        f, h = mark(points, self.f.at(points))
+        return f, nudged(self.nudge, h)
 
-    def _combine(self, points: Any, f: Array, h: Array) -> Array:
+    def _combine(self, points: Any, f: Array, moved: Array) -> Array:
         self._require_current()
-        values = self.share * f + _nudged(self.nudge, h)
+        values = self.share * f + moved
         return values if self.rest is None else values + self.rest.at(points)
 
     def _require_current(self) -> None:
@@ -138,12 +141,12 @@ class Probe(Element):
 
 
 @jax.custom_jvp
-def _nudged(t: Array, h: Array) -> Array:
+def nudged(t: Array, h: Array) -> Array:
     """t·h at t = h = 0. It ignores changes of h, so no second derivative of L is asked for."""
     return jax.lax.stop_gradient(h)
 
 
-@_nudged.defjvp
+@nudged.defjvp
 def _nudged_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     t, h = primals
     return jax.lax.stop_gradient(h), tangents[0] * h

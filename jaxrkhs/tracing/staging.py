@@ -16,11 +16,12 @@ import numpy as np
 import optax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-# A custom derivative rule is an opaque closure. Those of these packages capture nothing that
-# varies, so their place in the source identifies them; any other is known by identity alone.
-_PLAIN_RULES = tuple(
-    os.path.dirname(path) + os.sep
-    for path in (jax.__file__, optax.__file__, eqx.__file__, os.path.dirname(__file__))
+# A custom derivative rule is an opaque closure. Those in these places capture nothing that varies,
+# so their place in the source identifies them; any other is known by identity alone.
+_PLAIN_RULES = (
+    *(os.path.join(jax.__path__[0], "_src", part, "") for part in ("lax", "nn", "numpy", "scipy")),
+    os.path.join(optax.__path__[0], ""),
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
 )
 
 
@@ -51,9 +52,9 @@ def stage(function: Callable[..., Any], *args: Any) -> Program:
     with jax.default_matmul_precision("highest"):
         closed, shapes = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*args)
     jaxpr = closed.jaxpr
-    rows = [equation.invars for equation in jaxpr.eqns] + [jaxpr.outvars]
+    rows: list[Any] = [equation.invars for equation in jaxpr.eqns] + [jaxpr.outvars]
     literals = {
-        (i, j): np.asarray(atom.val, atom.aval.dtype)
+        (i, j): np.asarray(atom.val, atom.aval.dtype)  # pyright: ignore[reportAttributeAccessIssue]
         for i, atoms in enumerate(rows)
         for j, atom in enumerate(atoms)
         if isinstance(atom, Literal)
