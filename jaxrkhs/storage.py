@@ -238,7 +238,7 @@ def _build(node: Any, like: Any, arrays: dict[str, np.ndarray]) -> Any:
 
 def _build_array(node: dict[str, Any], array: np.ndarray) -> Any:
     if node["type"] == "key":
-        return jax.random.wrap_key_data(array, impl=node["impl"])
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=node["impl"])
     if array.dtype.kind == "u":
         array = array.view(jnp.dtype(node["dtype"]))
     if node["type"] == "numpy":

@@ -68,7 +68,7 @@ def test_svr():
 def test_logistic_regression():
     """With K = L Lᵀ it is a linear model on the rows of L."""
     rows, y = np.linalg.cholesky(rbf_kernel(X, gamma=0.5)), labels(3)
-    theirs = linear_model.LogisticRegression(C=3.0, tol=1e-10, max_iter=1000).fit(rows, y, W)
+    theirs = linear_model.LogisticRegression(tol=1e-10, max_iter=1000).fit(rows, y, 3 * W)
     ours = KernelLogisticRegression(C=3.0, gamma=0.5).fit(X, y, W)
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(rows), atol=1e-5)
     assert_array_equal(ours.predict(X), theirs.predict(rows))
