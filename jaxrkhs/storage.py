@@ -14,6 +14,7 @@ a number, a string, a list of VALUEs, or an object with a `"type"`:
     Matern              nu, lengthscale
     RationalQuadratic   alpha, lengthscale
     Periodic            period, lengthscale
+    Laplacian           lengthscale
     Linear
     Polynomial          degree, offset, lengthscale
     Constant            value
@@ -32,6 +33,7 @@ a number, a string, a list of VALUEs, or an object with a `"type"`:
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -61,6 +63,7 @@ _TYPES: dict[str, tuple[type, tuple[str, ...]]] = {
     "Matern": (kernels.Matern, ("nu", "lengthscale")),
     "RationalQuadratic": (kernels.RationalQuadratic, ("alpha", "lengthscale")),
     "Periodic": (kernels.Periodic, ("period", "lengthscale")),
+    "Laplacian": (kernels.Laplacian, ("lengthscale",)),
     "Linear": (kernels.Linear, ()),
     "Polynomial": (kernels.Polynomial, ("degree", "offset", "lengthscale")),
     "Constant": (kernels.Constant, ("value",)),
@@ -295,10 +298,14 @@ def _settings(part: Any) -> dict[str, Any]:
             yield place, node
         elif isinstance(node, dict | list | tuple):
             children = node if isinstance(node, dict) else dict(enumerate(node))
+            yield place, f"{len(node)} items"
+        elif isinstance(node, functools.partial):
+            yield place, "partial"
+            children = {"func": node.func, "args": node.args, "keywords": node.keywords}
         elif dataclasses.is_dataclass(node) and not isinstance(node, type):
             yield place, type(node).__name__
             children = {f.name: getattr(node, f.name, None) for f in dataclasses.fields(node)}
-        elif callable(node) and getattr(node, "__name__", "<lambda>") != "<lambda>":
+        elif callable(node) and hasattr(node, "__name__"):
             yield place, node.__name__
         for name, child in children.items():
             yield from walk(child, *path, name)

@@ -162,3 +162,15 @@ def test_float32_gradient_on_centers_that_nearly_depend_on_each_other():
             expected, exact = gradient(4.0, reg, "float64")
         assert_predictions(predictions, exact)
         assert_close(slope, expected, 5e-2)
+
+
+def test_descent_from_a_fit_of_another_loss_starts_afresh():
+    def fit(link, **options):
+        def loss(prediction, target):
+            return link(prediction) - target * prediction
+
+        return rk.fit(rk.RBF(), X, 1.0 * (Y > 0), loss, 0.1, solver=rk.Descent(), **options)
+
+    alpha = np.asarray(fit(jnp.exp, init=fit(jax.nn.softplus)).function.coefficients, np.float64)
+    slopes = np.exp(oracles.rbf(X[:, None], X[:, None]) @ alpha) - (Y > 0)
+    assert_close(0.1 * alpha, -slopes, 1e-2)

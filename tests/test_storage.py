@@ -1,6 +1,7 @@
 """Saving and loading."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import equinox as eqx
@@ -73,12 +74,22 @@ def test_arrays_that_numpy_lacks(path, leaf):
     assert_survives(path, Power(leaf(), 3), Power(1.0, 3))
 
 
+def test_the_laplacian_kernel_needs_no_template(path):
+    rk.save(path, rk.kernels.Laplacian(2.0))
+    assert rk.load(path)([0.0, 0.0], [1.0, -3.0]) == pytest.approx(np.exp(-2))
+
+
 def test_a_like_that_does_not_match(path):
     for saved, like in [
         (deep(0), deep(0, width=5)),
         (deep(0), deep(0, activation=jax.nn.gelu)),
         (deep(0), rk.Mapped(rk.RBF(), lambda x: x)),
         (Power(1.0, 2), Power(1.0, 3)),
+        (rk.Mapped(rk.RBF(), jnp.tanh), rk.Mapped(rk.RBF(), lambda x: 2 * x)),
+        (
+            rk.Mapped(rk.RBF(), partial(jnp.clip, max=1)),
+            rk.Mapped(rk.RBF(), partial(jnp.clip, max=2)),
+        ),
         (Cauchy(), rk.RBF()),
         (rk.RBF(), rk.Matern(1.5)),
         (rk.Matern(0.5), rk.Matern(1.5)),

@@ -4,7 +4,7 @@ They take and return NumPy arrays, and compute in float32 for float32 input and 
 float64, whatever JAX's x64 setting is. scikit-learn comes with the extra `jaxrkhs[sklearn]`.
 """
 
-from .kernels import Laplacian
+from ..kernels import Laplacian
 from .smooth import KernelLogisticRegression, KernelRidge
 from .svm import SVC, SVR
 

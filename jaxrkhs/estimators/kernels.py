@@ -4,46 +4,12 @@ import math
 from numbers import Real
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
 
 from .. import checks
-from ..kernels import RBF, Constant, Kernel, Linear, Polynomial
-from ..kernels.base import float_pair
-from ..kernels.parameters import parameter
-from ..pairwise.tiles import scan, split
+from ..kernels import RBF, Constant, Kernel, Laplacian, Linear, Polynomial
 
 NAMES = ("linear", "poly", "polynomial", "rbf", "laplacian", "precomputed")
-_UNROLLED = 16  # Features whose differences fuse into one loop.
-
-
-class Laplacian(Kernel):
-    """k(x, z) = exp(−‖x − z‖₁ / lengthscale): scikit-learn's "laplacian", of gamma 1 / lengthscale.
-
-    `Matern(0.5)` is the same with the Euclidean distance.
-    """
-
-    lengthscale: Float[Array, ""]
-    positive = ("lengthscale",)
-    block_size = 1024  # A tile holds no number for each feature, so it may be large.
-
-    def __init__(self, lengthscale: ArrayLike = 1.0):
-        self.lengthscale = parameter(lengthscale, "lengthscale")
-
-    def __call__(self, x: ArrayLike, z: ArrayLike) -> Float[Array, ""]:
-        return Kernel.__call__(self, *float_pair(x, z))
-
-    def pairwise(self, x: Array, z: Array) -> Float[Array, "n m"]:
-        def add(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
-            for xs, zs in zip(*group, strict=True):
-                total += jnp.abs(xs[:, None] - zs[None, :])
-            return total, None
-
-        features = x.reshape(len(x), -1).T, z.reshape(len(z), -1).T
-        groups = split(features, min(len(features[0]), _UNROLLED), fill="constant")
-        distance, _ = scan(add, jnp.zeros((len(x), len(z)), x.dtype), groups)
-        return jnp.exp(distance * (-1 / jnp.abs(self.lengthscale)).astype(x.dtype))
 
 
 def named_kernel(name: str, gamma: float, degree: Any, coef0: Any) -> Kernel:

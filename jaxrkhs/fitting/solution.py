@@ -20,7 +20,8 @@ class Solution(eqx.Module):
         function: the fitted f.
         intercept: b, a scalar or one for each output; 0 unless the fit had `intercept=True`.
         objective: J[f, b].
-        converged: whether `error` is within the tolerance.
+        converged: whether `error` is within `tol`; by default, whether the fit is as accurate as
+            its verb promises.
         steps: how many steps the solver took.
         error: the duality gap over |J|, which bounds (J − J*) / |J|; the largest among separate
             columns. From `descend`, the relative norm of the gradient.

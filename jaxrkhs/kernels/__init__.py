@@ -2,6 +2,7 @@
 
 from .base import Constant, Kernel, Product, Scaled, Sum
 from .dot import Linear, Polynomial
+from .laplacian import Laplacian
 from .mapped import Mapped, Precomputed, rbf_features
 from .parameters import constrain, unconstrain
 from .radial import RBF, Matern, Periodic, Radial, RationalQuadratic
@@ -10,6 +11,7 @@ __all__ = [
     "RBF",
     "Constant",
     "Kernel",
+    "Laplacian",
     "Linear",
     "Mapped",
     "Matern",

@@ -60,7 +60,7 @@ def as_update(optimizer: Any) -> Callable[..., Any]:
             raise TypeError(
                 "optax's L-BFGS and line searches measure slopes in the Euclidean inner product, "
                 "which is wrong for a functional gradient. descend with no optimizer searches in "
-                "the right one."
+                "the right one, and so does Newton()."
             ) from None
 
     return apply

@@ -38,7 +38,8 @@ class Descent:
 
     Args:
         optimizer: any optax optimizer, which is given η P ∇J with the automatic η; so
-            `optax.sgd(1.0)` takes that step. By default, Nesterov's momentum.
+            `optax.sgd(1.0)` takes that step. By default, Nesterov's momentum. optax's L-BFGS and
+            line searches use the wrong inner product, and are refused.
         batch_size: the most rows a step. By default 2048 where there are over 4096 rows and no
             `centers`, and otherwise all of them.
 
@@ -129,7 +130,10 @@ def _signature(problem: Problem, plan: Plan) -> Array:
         flat = leaf.astype(float).ravel()
         return jnp.sum((jnp.abs(flat) + flat / 2) * (2 + jnp.cos(jnp.arange(flat.size))))
 
-    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves((problem, plan.batches))]
+    # The loss is code, and shows only in its values.
+    probe = jnp.cos(jnp.arange(len(problem.y) * problem.outputs)).reshape(-1, problem.outputs)
+    sampled = jnp.nan_to_num(problem.losses(probe), posinf=0)
+    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves((problem, plan.batches, sampled))]
     return jnp.stack([digest(leaf) for leaf in leaves]).astype(problem.kernel.dtype)
 
 
