@@ -1,13 +1,18 @@
-"""The names that the examples in docstrings take for granted."""
+"""What must hold before NumPy loads, and the names that docstring examples take for granted."""
 
-import jax
-import jax.numpy as jnp
-import optax
+import os
+
 import pytest
 
-import jaxrkhs as rk
+# OpenBLAS's threads spin while they wait, which starves the other workers of `pytest -n`.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(autouse=True)
 def _example_names(doctest_namespace):
-    doctest_namespace.update(jax=jax, jnp=jnp, optax=optax, rk=rk)
+    import jax
+    import optax
+
+    import jaxrkhs as rk
+
+    doctest_namespace.update(jax=jax, jnp=jax.numpy, optax=optax, rk=rk)

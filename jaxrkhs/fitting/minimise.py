@@ -9,13 +9,14 @@ from jax import lax
 from jaxtyping import Array
 
 from .. import checks
+from ..linalg import is_small
 from ..progress import interruptible
 from ..solvers import newton, preconditioned
-from ..solvers.exact import CG
+from ..solvers.exact import CG, Cholesky
 from ..solvers.newton import Newton, solve_newton
 from ..solvers.optimizers import staged
 from ..solvers.preconditioned import Descent, Plan, solve_descent
-from ..solvers.problem import Outcome, Problem, Settings
+from ..solvers.problem import Outcome, Problem, Settings, rows_of
 from ..solvers.quadratic import newton_rank
 from ..solvers.risk import centred
 from ..tracing import compiled
@@ -53,7 +54,7 @@ def minimise(
     return Result(request.solution(outcome), lambda: _advice(problem, outcome, capped), silent)
 
 
-@compiled(static_argnums=3)
+@compiled(static_argnums=3, rows=rows_of)
 def _minimise(
     problem: Problem, settings: Settings, plan: Plan | None, shape: tuple[int, ...]
 ) -> tuple[Outcome, Array]:
@@ -65,8 +66,9 @@ def _minimise(
     else:
         outcome, taken = solve_descent(held, settings, plan)
     coupled = problem.loss is not None and problem.outputs > 1
-    condition = smooth(CG(newton_rank(held) if coupled else None))
-    outcome = differentiable(condition, outcome, problem, Memo(settings.key))
+    small = is_small(len(problem.y) * (problem.outputs if coupled else 1))
+    method = Cholesky() if small else CG(newton_rank(held) if coupled else None)
+    outcome = differentiable(smooth(method), outcome, problem, Memo(settings.key))
     if problem.intercept:
         # Outside the implicit rule, which then never meets the direction that J is flat in.
         b = centred(outcome.point.intercept, held.is_shift_invariant())

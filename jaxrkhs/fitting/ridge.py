@@ -13,7 +13,7 @@ from ..progress import interruptible
 from ..solvers import centers as on_centers
 from ..solvers.exact import CG, MAX_STEPS, Cholesky, Method, Race, choose
 from ..solvers.preconditioned import Descent
-from ..solvers.problem import Outcome, Problem, Settings
+from ..solvers.problem import Outcome, Problem, Settings, rows_of
 from ..solvers.ridge import solve_ridge
 from ..space.centers import first_occurrences
 from ..tracing import compiled
@@ -97,7 +97,7 @@ def _factorises(problem: Problem, settings: Settings, method: Method, shape: Any
     return isinstance(method, Cholesky) and problem.centers is None
 
 
-@compiled(static_argnums=(2, 3), gather=_factorises)
+@compiled(static_argnums=(2, 3), gather=_factorises, rows=rows_of)
 def _ridge(problem: Problem, settings: Settings, method: Method, shape: tuple[int, ...]) -> Outcome:
     held, settings = lax.stop_gradient((problem, settings))
     if problem.centers is None:

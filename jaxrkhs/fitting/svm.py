@@ -12,7 +12,7 @@ from .. import checks
 from ..kernels import Kernel
 from ..progress import interruptible
 from ..solvers.dual import Dual
-from ..solvers.problem import Outcome, Problem, Settings
+from ..solvers.problem import Outcome, Problem, Settings, rows_of
 from ..solvers.working_set import default_steps, solve_duals
 from ..space import Function
 from ..tracing import compiled
@@ -122,7 +122,7 @@ def _fit(
     return _support_only(request.solution(outcome)), lambda: _advice(request, outcome, cap)
 
 
-@compiled(gather=True, static_argnums=4)
+@compiled(gather=True, static_argnums=4, rows=rows_of)
 def _solve(
     problem: Problem, C: Array, epsilon: Array | None, settings: Settings, shape: tuple[int, ...]
 ) -> Outcome:

@@ -2,11 +2,13 @@
 
 from .cg import Iterate, conjugate_gradients
 from .cholesky import Triangle, cholesky, dense_blocks, tile_size
+from .dense import Gram, is_small
 from .lowrank import LowRank, pivoted_cholesky
 from .system import Curvature, System
 
 __all__ = [
     "Curvature",
+    "Gram",
     "Iterate",
     "LowRank",
     "System",
@@ -14,6 +16,7 @@ __all__ = [
     "cholesky",
     "conjugate_gradients",
     "dense_blocks",
+    "is_small",
     "pivoted_cholesky",
     "tile_size",
 ]

@@ -1,4 +1,4 @@
-"""The linear system behind every fit on all the data, and its two preconditioners.
+"""The linear system behind every fit on all the data, and the ways to invert it.
 
 With W the curvature of the loss at each row (for ridge, the weights) and R = √W, it is
 
@@ -19,12 +19,15 @@ from jaxtyping import Array, Float
 from ..pairwise import Embedded, Points, count, matrix, product, split, take
 from ..tracing import Device
 from .cholesky import Triangle, cholesky, dense_blocks, tile_size
+from .dense import Gram, is_small
+from .lapack import lower_factor, substitute
 from .lowrank import LowRank
 
 Operator = Callable[[Array], Array]
 
 # Woodbury's formula cancels by λmax / shift, so its shift stays this many eps above λmax.
 _WOODBURY_FLOOR = 4
+_REFINEMENTS = 2
 
 
 class Curvature(NamedTuple):
@@ -48,11 +51,12 @@ class Curvature(NamedTuple):
         """R v."""
         return self.times(v, jnp.sqrt(self.values))
 
-    def matrices(self) -> Float[Array, "n c c"]:
-        """W, with c = 1 where the columns are separate."""
+    def matrices(self, values: Array | None = None) -> Float[Array, "n c c"]:
+        """W, or that function of it, with c = 1 where the columns are separate."""
+        values = self.values if values is None else values
         if self.vectors is None:
-            return self.values[:, :, None]
-        return jnp.einsum("nae,ne,nbe->nab", self.vectors, self.values, self.vectors)
+            return values[:, :, None]
+        return jnp.einsum("nae,ne,nbe->nab", self.vectors, values, self.vectors)
 
 
 class System(eqx.Module):
@@ -69,6 +73,10 @@ class System(eqx.Module):
         return self.curvature.vectors is not None
 
     @property
+    def small(self) -> bool:
+        return is_small(self.curvature.values.size)
+
+    @property
     def shift(self) -> Float[Array, "n k"]:
         """`reg`; but 1 in a row that would otherwise be all zero."""
         reg = self.reg[None]
@@ -81,8 +89,34 @@ class System(eqx.Module):
             return product(self.kernel, self.x, None, v, careful)
 
         v = self.curvature.root(beta)
-        image = fresh(v) if stored is None else lax.cond(careful, fresh, stored, v)
+        if stored is None or careful is False:
+            image = (stored or fresh)(v)
+        else:
+            image = lax.cond(careful, fresh, stored, v)
         return self.curvature.root(image.astype(beta.dtype)) + self.shift * beta
+
+    def solve_directly(self, gram: Gram, rhs: Array, total: Array) -> Array:
+        """β with Σ R β = `total`, for a `small` system with one `reg`; or NaN."""
+        assert gram.values is not None
+        wide, size = gram.values.dtype, self.curvature.values.size
+        roots = self.curvature.matrices(jnp.sqrt(self.curvature.values).astype(wide))
+        pairs = jnp.sum(roots[:, :, None, None] * roots.mT[None, None], axis=-1)
+        whole = (pairs * gram.values[:, None, :, None]).reshape(size, size)
+        # The jitter is what rounding may take from a singular matrix. It shows only in data of the
+        # same float type, and there a few refinements take it out again.
+        jitter = 2 * (size + 4) * jnp.finfo(wide).eps
+        diagonal = (whole + self.shift.reshape(-1, 1)) * (1 + jitter)
+        lower = lower_factor(jnp.where(jnp.eye(size, dtype=bool), diagonal, whole).T)
+
+        def invert(v: Array) -> Array:
+            halfway = substitute(lower, v.reshape(size, -1))
+            return substitute(lower, halfway, transposed=True).reshape(v.shape)
+
+        invert, adjust = self.constrained(invert, rhs)
+        beta = adjust(invert(rhs), total)
+        for _ in range(_REFINEMENTS if wide == self.kernel.dtype else 0):
+            beta += invert(rhs - self.apply(beta, False, gram.times))
+        return beta
 
     def factorise(self, jitter: Any = 0.0) -> Triangle:
         """Its Cholesky factor, for one `reg`, built tile by tile straight from the kernel."""

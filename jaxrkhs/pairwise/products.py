@@ -20,6 +20,7 @@ from .tiles import as_vector, each, even_size, join, scan, split
 # Tiles, by platform. A CPU's stay in its cache; an accelerator's must keep all its cores busy.
 _SIDE = {"cpu": 1024, "gpu": 8192, "tpu": 4096}
 _DIFFERENTIATED_SIDE = {"cpu": 512, "gpu": 2048, "tpu": 2048}
+_LITTLE = 2**17  # So few values stay in the cache anyway, and a plain product compiles faster.
 _FUSED_COLUMNS = 4  # Up to here, making a tile again for each costs less than storing it.
 
 
@@ -95,11 +96,12 @@ def _general(tiler: Tiler, x: Points, z: Points, v: Array) -> Array:
     most = side if device.differentiated else 2 * side
     height = even_size(n, min(most, largest or most))
     width = even_size(len(v), largest or max(_SIDE[device.platform], side * side // 2 // height))
+    little = device.platform == "cpu" and n * len(v) <= _LITTLE
     tiles = split(tiler.columns(z), width), split(v, width, fill="constant")
 
     def times(tile: Array, v: Array) -> Array:
         # A column as a sum fuses with the making of the tile, which then never reaches memory.
-        if v.shape[1] == 1:
+        if v.shape[1] == 1 and not little:
             return jnp.sum(tile * v.T, axis=1, keepdims=True)
         return tile @ v
 

@@ -1,7 +1,8 @@
 """Linear systems on all the data: by a Cholesky factor, or without storing K.
 
 Both run the same conjugate gradients, and differ in the preconditioner. With the exact factor one
-step solves the system, and any further one refines it against the kernel itself.
+step solves the system, and any further one refines it against the kernel itself. A small system
+is factorised in the widest type, and needs no such steps.
 """
 
 import dataclasses
@@ -15,8 +16,9 @@ from jax import lax
 from jaxtyping import Array
 
 from .. import checks
-from ..linalg import Iterate, LowRank, System, Triangle, conjugate_gradients, pivoted_cholesky
+from ..linalg import Gram, Iterate, LowRank, System, Triangle, conjugate_gradients, pivoted_cholesky
 from ..pairwise import cost, count, stored_product
+from ..progress import report
 from ..tracing import Device, deferred
 from ..tracing.meshes import row_axes
 
@@ -66,6 +68,7 @@ _STORED_COST = 4  # From this many features, reading a value beats computing it.
 _FACTOR_SHARE = 1 / 32  # The same for the preconditioner.
 _RANK_A_ROOT = 14  # rank / √n at which building the preconditioner costs what the steps do.
 _NEGLIGIBLE = 0.25  # Eigenvalues below this share of reg do not slow the steps.
+_LOST = 0.01  # A direct solve that leaves this share of its right-hand side has broken down.
 
 # The residual at which a solve for a derivative stops, and beyond which it gives NaN.
 _DERIVATIVE_RESIDUAL = {4: (2e-5, 2e-2), 8: (1e-10, 1e-4)}
@@ -151,11 +154,24 @@ def solve(
             )
         )
 
+    def directly(system: System, rhs: Array, start: Array, total: Array) -> Solved:
+        gram, steps = Gram.of(device, system.kernel, system.x), jnp.minimum(max_steps, 1)
+        beta = jnp.where(steps > 0, system.solve_directly(gram, rhs, total), start)
+        residual = rhs - system.apply(beta, False, gram.times)
+        excess, error = judge(system, rhs, beta, residual)
+        if label is not None:
+            steps *= ~report(label, steps, steps, jnp.array(True), error=error.max())
+        # So much is left only where the coefficients are too large for their float type.
+        lost = ~(jnp.sum(system.without_intercept(residual) ** 2) <= _LOST**2 * jnp.sum(rhs**2))
+        return Solved(Iterate(beta, residual, excess), steps, lost & (steps > 0))
+
     def factorised(system: System, triangle: Any, *vectors: Array) -> tuple[Solved, Any]:
         if len(system.reg) > 1:
             return by_column(
                 lambda *one: factorised(one[0], None, *one[1:])[0], system, *vectors
             ), None
+        if system.small and triangle is None:
+            return directly(system, *vectors), None
         triangle = system.factorise() if triangle is None else triangle
         solved = run(system, lambda v: triangle.solve(v).astype(v.dtype), None, max_steps, *vectors)
         return solved._replace(broke=solved.broke | (triangle.jitter > 0)), triangle
@@ -192,7 +208,7 @@ def by_column(function: Callable[..., Solved], system: Any, *vectors: Array) -> 
 def magnitude(v: Array) -> Array:
     """A power of two near the largest entry of each column: a unit that costs no rounding."""
     largest = jnp.max(jnp.abs(v), axis=0, keepdims=True)
-    return jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest)[1])
+    return lax.reduce_precision(jnp.where(largest > 0, largest, 1), jnp.finfo(v.dtype).nexp, 0)
 
 
 def derivative_residual(dtype: Any) -> tuple[float, float]:

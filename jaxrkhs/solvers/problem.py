@@ -117,6 +117,11 @@ class Problem(eqx.Module):
         return weights * jnp.where((weights > 0) | jnp.isfinite(values), values, 0)
 
 
+def rows_of(problem: Problem, *_: Any) -> int:
+    """For `compiled`."""
+    return len(problem.y)
+
+
 class Point(NamedTuple):
     """A candidate (f, b)."""
 

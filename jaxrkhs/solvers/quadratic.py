@@ -4,6 +4,7 @@ Each model can `read` J and its gradient at a point, and `solve` for Newton's st
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .. import checks
-from ..linalg import Curvature, LowRank, Triangle, conjugate_gradients
+from ..linalg import Curvature, Gram, LowRank, System, Triangle, conjugate_gradients, is_small
 from ..linalg.centers import round_coefficients
 from ..pairwise import count, matrix_diagonal, product, take
 from ..tracing import Device
@@ -102,15 +103,16 @@ class _Model:
         return Point(zeros, zeros[0])
 
 
+@dataclasses.dataclass(frozen=True)
 class OnRows(_Model):
     """f = Σ αᵢ k(xᵢ, ·). The gradient has the coefficients r = slopes + reg · α."""
 
+    gram: Gram
+
     @classmethod
     def of(cls, device: Device, problem: Problem) -> "OnRows":
-        return cls(device, problem, matrix_diagonal(problem.kernel, problem.x).astype(device.wide))
-
-    def times_kernel(self, v: Array, careful: bool = True) -> Array:
-        return product(self.problem.kernel, self.problem.x, None, v, careful).astype(v.dtype)
+        diagonal = matrix_diagonal(problem.kernel, problem.x).astype(device.wide)
+        return cls(device, problem, diagonal, Gram.of(device, problem.kernel, problem.x))
 
     def enter(self, point: Point) -> Point:
         """A row of weight 0 has no part in the minimiser."""
@@ -121,12 +123,12 @@ class OnRows(_Model):
         return checks.cast(point, self.problem.kernel.dtype)
 
     def values(self, point: Point) -> Array:
-        return self.times_kernel(point.coefficients)
+        return self.gram.times(point.coefficients)
 
     def read(self, point: Point) -> Reading:
         problem, trace = self.problem, self.diagonal.sum()
         alpha = self.leave(point).coefficients.astype(self.device.wide)
-        values = self.times_kernel(alpha)
+        values = self.gram.times(alpha)
         predictions = values + point.intercept[None]
         slopes = problem.slopes(predictions).astype(alpha.dtype)
         r, curvature = slopes + problem.reg[None] * alpha, problem.curvature(predictions)
@@ -140,25 +142,41 @@ class OnRows(_Model):
             return Reading(predictions, r, objective, error, curvature)
         # The part of r on rows with next to no curvature, which Newton's method divides by reg.
         direct = curvature.times(r, 1 / (problem.reg[None] + trace * curvature.values))
-        image, direct_image = jnp.split(self.times_kernel(jnp.hstack([r, direct]), False), 2, 1)
+        image, direct_image = jnp.split(self.gram.times(jnp.hstack([r, direct]), False), 2, 1)
         gap = _gap(problem, r * image, slopes.sum(axis=0), self.diagonal.max())
         objective, error = _report(problem, predictions, alpha * values, gap)
         return Reading(predictions, r, objective, error, curvature, (image, direct, direct_image))
 
     def prepare(self, key: Array) -> tuple[Callable[..., tuple[Step, Any]], Any]:
         """`solve(point, reading, goal, memory)`, and the memory to begin with."""
-        system = self.problem.system(Curvature(self.problem.weights[:, None]))
-        low = low_rank(system, newton_rank(self.problem), key)
-        stored = keep_if_faster(self.device, system)
-        return lambda *now: (self._solve(low, stored, *now[:-1]), None), None
+        problem = self.problem
+        if is_small(count(problem.x) * problem.outputs):
+            inner = self._directly
+        else:
+            system = problem.system(Curvature(problem.weights[:, None]))
+            low = low_rank(system, newton_rank(problem), key)
+            inner = functools.partial(self._in_steps, low, keep_if_faster(self.device, system))
+        return lambda *now: (self._solve(inner, *now[:-1]), None), None
 
-    def _solve(self, low: LowRank, stored: Any, point: Point, at: Reading, goal: Goal) -> Step:
+    def _directly(self, system: System, rhs: Array, total: Array, _: Any) -> tuple[Array, ...]:
+        beta = system.solve_directly(self.gram, rhs, total)
+        return beta, rhs - system.apply(beta, False, self.gram.times), jnp.isfinite(beta).all()
+
+    def _in_steps(
+        self, low: LowRank, stored: Any, system: System, rhs: Array, total: Array, judge: Any
+    ) -> tuple[Array, ...]:
+        precondition, adjust = system.constrained(system.woodbury(self.device, low), rhs)
+        (beta, residual, excess), _, _ = conjugate_gradients(
+            lambda beta, _: system.apply(beta, False, stored), precondition, rhs, judge,
+            _INNER_STEPS, start=adjust(jnp.zeros_like(rhs), total), coupled=True, verify=False,
+        )  # fmt: skip
+        return beta, residual, excess[0] <= 1
+
+    def _solve(self, inner: Callable, point: Point, at: Reading, goal: Goal) -> Step:
         """(reg + W K) d + W db = −r, with d = −(direct + R β): nothing is divided by W."""
         (image, direct, direct_image), curvature = at.images, at.curvature
         system = self.problem.system(curvature)
         rhs = curvature.root(self.diagonal.sum() * direct - direct_image)
-        precondition, adjust = system.constrained(system.woodbury(self.device, low), rhs)
-        total = jnp.sum(point.coefficients - direct, axis=0)
 
         def judge(beta: Array, residual: Array, _: Array) -> tuple[Array, Array]:
             # The step's quadratic model is within ½‖residual‖² of its minimum.
@@ -167,16 +185,14 @@ class OnRows(_Model):
             floor = jnp.finfo(system.kernel.dtype).eps * jnp.linalg.norm(rhs)
             return _verdict(left, jnp.maximum(goal(decrement), floor))
 
-        (beta, residual, excess), _, _ = conjugate_gradients(
-            lambda beta, _: system.apply(beta, False, stored), precondition, rhs, judge,
-            _INNER_STEPS, start=adjust(jnp.zeros_like(rhs), total), coupled=True, verify=False,
-        )  # fmt: skip
+        total = jnp.sum(point.coefficients - direct, axis=0)
+        beta, residual, solved = inner(system, rhs, total, judge)
         d, db = -direct - curvature.root(beta), -system.intercept_of(residual)
-        values = self.times_kernel(d)
+        values = self.gram.times(d)
         slopes = at.gradient - system.reg[None] * point.coefficients
         slope = jnp.sum(at.gradient * values) + slopes.sum(axis=0) @ db
         line = Line(values + db[None], slope, system.reg[0] * jnp.abs(jnp.sum(d * values)))
-        return Step(Point(d, db), line, excess[0] <= 1)
+        return Step(Point(d, db), line, solved)
 
 
 class _Factors(NamedTuple):

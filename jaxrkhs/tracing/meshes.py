@@ -22,6 +22,9 @@ from .. import checks
 # By default XLA's CPU back end may start a collective while a loop with others in it still runs,
 # and then the devices wait for each other for ever.
 _IN_ORDER = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+# It also splits each sum into three kernels, which on a few rows only takes longer to compile.
+_WHOLE_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+_FEW_ROWS = 1024
 
 
 def mesh_of(*trees: Any) -> AbstractMesh | None:
@@ -34,13 +37,14 @@ def mesh_of(*trees: Any) -> AbstractMesh | None:
     return None
 
 
-def compiled(function: Any = None, *, gather: Any = False, **options: Any) -> Any:
+def compiled(function: Any = None, *, gather: Any = False, rows: Any = None, **options: Any) -> Any:
     """`jax.jit`, for inputs that may be sharded. Results that have their rows are sharded alike.
 
     With `gather`, or if `gather(*args)` holds, each device gets all inputs and does all the work.
+    A solver gives the `rows(*args)` of its problem, so that a small one compiles faster.
     """
     if function is None:
-        return functools.partial(compiled, gather=gather, **options)
+        return functools.partial(compiled, gather=gather, rows=rows, **options)
 
     @functools.wraps(function)
     def traced(*args: Any, **kwargs: Any) -> Any:
@@ -58,13 +62,17 @@ def compiled(function: Any = None, *, gather: Any = False, **options: Any) -> An
         with use_abstract_mesh(mesh):
             return _automatic(jax.jit(run), arrays) if mesh.explicit_axes else run(arrays)
 
-    plain, ordered = (jax.jit(traced, compiler_options=c, **options) for c in (None, _IN_ORDER))
+    plain, ordered, small = (
+        jax.jit(traced, compiler_options=c, **options) for c in (None, _IN_ORDER, _WHOLE_SUMS)
+    )
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        # Only an outermost program takes options.
-        shared = jax.device_count() > 1 and checks.eager() and mesh_of(args, kwargs) is not None
-        return (ordered if shared else plain)(*args, **kwargs)
+        if not checks.eager():  # Only an outermost program takes options.
+            return plain(*args, **kwargs)
+        if jax.device_count() > 1 and mesh_of(args, kwargs) is not None:
+            return ordered(*args, **kwargs)
+        return (small if rows and rows(*args) <= _FEW_ROWS else plain)(*args, **kwargs)
 
     return call
 
