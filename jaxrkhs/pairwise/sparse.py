@@ -19,12 +19,11 @@ def sparse_product(
     z: Points,
     v: Float[Array, " m"],
     wanted: Bool[Array, " n"],
-    precise: bool = False,
 ) -> Float[Array, " n"]:
     """K(x, z) v in the `wanted` rows and 0 in the rest, in the wide type. It has no derivative.
 
-    The time goes with the wanted rows times the entries of v that are not 0. `precise` is as in
-    `with_best_form`. Call it inside a deferred function.
+    The time goes with the wanted rows times the entries of v that are not 0. Call it inside a
+    deferred function.
     """
     n, m = count(x), count(z)
 
@@ -49,7 +48,7 @@ def sparse_product(
 
     return lax.cond(
         v.any() & wanted.any(),
-        lambda: with_best_form(device, kernel, n, z, compute, precise=precise),
+        lambda: with_best_form(device, kernel, n, z, compute),
         lambda: jnp.zeros(n, device.wide),
     )
 

@@ -68,14 +68,20 @@ def solve_ridge(device: Device, problem: Problem, settings: Settings) -> Outcome
     light = rows**2 / jnp.sum(1 / jnp.maximum(weights, least), axis=0, where=weights > 0)
     squares = jnp.sum(weights * targets.values**2, axis=0)
 
-    def report(u: Array, residual: Array, preconditioned: Array, more: Any = 0) -> Report:
+    def report(u: Array, residual: Array, preconditioned: Array, sampled: Any = None) -> Report:
         # J − J* is ½ residualᵀ H⁻¹ residual, and at least half the squared error of the
         # predictions. The preconditioner stands in for H, which makes it an estimate.
-        gap = jnp.abs(jnp.sum(residual * preconditioned, axis=0)) / 2 + more
+        gap = jnp.abs(jnp.sum(residual * preconditioned, axis=0)) / 2
+        gap += 0 if sampled is None else light * sampled / 2
         objective = (squares - jnp.sum(u * (rhs + residual), axis=0)) / 2
         square = jnp.sum(u * (rhs - residual - problem.reg[None] * span.penalised(u)), axis=0)
         variance = square / mass - jnp.sum(mean_feature * u, axis=0) ** 2
-        off = share(jnp.sqrt(2 * gap / light), allowance(variance, squares / mass, dtype))
+        wrong = 2 * gap / light
+        if sampled is not None:
+            # Steps that ended of themselves may leave a gap in directions that no row sees, as
+            # between repeated centres.
+            wrong = jnp.where(steps < settings.max_steps, sampled, wrong)
+        off = share(jnp.sqrt(wrong), allowance(variance, squares / mass, dtype))
         error = relative_gap(gap, objective, squares / 2, dtype)
         return Report(objective, error, _MARGIN * off, off, off).under(settings.tol)
 
@@ -94,8 +100,11 @@ def solve_ridge(device: Device, problem: Problem, settings: Settings) -> Outcome
     )  # fmt: skip
     # Rounding comes after the change of units, which would otherwise round again.
     b = jnp.zeros_like(u).at[-1].set(targets.level[0] * problem.intercept)
-    point, off = span.settle(u * targets.unit + b, weights[:, 0], problem.reg, precondition)
-    final = report(u, residual, precondition(residual), light * off / targets.unit[0] ** 2 / 2)
+    point, off = span.settle(
+        u * targets.unit + b, _MARGIN * residual * targets.unit, weights[:, 0], problem.reg,
+        precondition,
+    )  # fmt: skip
+    final = report(u, residual, precondition(residual), off / targets.unit[0] ** 2)
     return targets.outcome(problem, point, final, steps, broke)
 
 

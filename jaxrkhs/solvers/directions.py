@@ -17,6 +17,7 @@ from .. import checks
 from ..linalg import Curvature
 from ..pairwise import count, matrix, product, take
 from . import centers
+from .descent import length
 from .exact import default_rank, low_rank
 from .problem import Point, Problem, eigenpairs, share
 from .quadratic import OnCenters, OnRows, Reading, own_curvatures
@@ -70,7 +71,8 @@ def table(problem: Problem, batches: int) -> list[Array]:
 def _top_eigenvector(apply: Any, start: Array) -> tuple[Array, Array]:
     def step(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
         image = apply(pair[1]).astype(start.dtype)
-        return jnp.linalg.norm(image), share(image, jnp.linalg.norm(image))
+        size = length(image, image)
+        return size, share(image, size)
 
     return lax.fori_loop(0, _POWER_STEPS, step, (jnp.zeros((), start.dtype), start))
 

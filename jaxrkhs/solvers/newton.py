@@ -18,6 +18,7 @@ MAX_STEPS = 200
 # The share of a step that may be left unsolved: far from the minimum, and for the last one.
 _LOOSEST, _LAST = 0.25, 0.1
 _TYPICAL_MARGIN = 30  # A typical change this far inside the allowance brings the worst inside it.
+_ROUNDING_SHARE = 0.5  # Of the allowance. The rest is for rows that were not seen.
 _PATIENCE = 4  # Steps in a row that gain nothing have met rounding, or a corner.
 
 
@@ -58,15 +59,19 @@ def solve_newton(device: Device, problem: Problem, settings: Settings) -> Outcom
         point = state.point._replace(intercept=b)
         at = model.read(point)
         least, smallest = state.lowest
+        # What the coefficients lost when they were rounded shows only now.
+        allowances, present = allowed(problem, at.predictions), problem.weights[:, None] > 0
+        lost = jnp.mean((at.predictions - state.values - b[None]) ** 2, axis=0, where=present)
+        intact = jnp.all(lost <= (_ROUNDING_SHARE * allowances) ** 2)
         fell = at.objective < least - jnp.finfo(dtype).eps * jnp.abs(at.objective)
         state = state._replace(
             point=point, objective=at.objective, error=at.error,
             lowest=(jnp.minimum(least, at.objective), jnp.minimum(smallest, state.decrement)),
             idle=jnp.where(fell | (state.decrement < 0.7 * smallest), 0, state.idle + 1),
-            accurate=state.accurate | (at.error == 0),
+            accurate=state.accurate & intact | (at.error == 0),
         )  # fmt: skip
         over = converged(state) | (state.steps >= settings.max_steps) | (state.idle >= _PATIENCE)
-        allowance = allowed(problem, at.predictions).min()
+        allowance = allowances.min()
         enough = allowance * jnp.sqrt(at.curvature.values.sum()) / _TYPICAL_MARGIN
         # So much of a step moves no prediction anywhere by more than a share of the allowance.
         harmless = jnp.where(jnp.isnan(settings.tol), _LOOSEST * allowance / softness**0.5, 0)

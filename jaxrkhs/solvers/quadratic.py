@@ -27,7 +27,10 @@ from .span import Span
 _INNER_STEPS = 300  # Of conjugate gradients, for one step of Newton's method.
 _LEAST_SIDE = 256  # An inner matrix of this size costs next to nothing.
 _SAMPLED_ROWS = 16  # For each centre, in the preconditioner of one of several outputs.
-_STALE = 1.0  # A preconditioner is rebuilt when log-curvatures have moved this far on average.
+# A preconditioner that overstates the curvature hides what is left to solve. So it is trusted while
+# no row's log-curvature has moved by more than the first figure. It still serves for so many steps,
+# unless they have moved by the second on average.
+_TRUSTED, _STALE, _GRACE = 1.5, 1.0, 2
 
 Goal = Callable[[Array], Array]
 """Newton's decrement so far ↦ how much of it may be left unsolved."""
@@ -196,10 +199,11 @@ class OnRows(_Model):
 
 
 class _Factors(NamedTuple):
-    """One preconditioner an output, and the curvature that they were made for."""
+    """One preconditioner an output, the curvature that they were made for, and the steps since."""
 
     triangles: Triangle
     weights: Float[Array, "n k"]
+    age: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -260,14 +264,16 @@ class OnCenters(_Model):
         faint = problem.reg[0] * len(self.diagonal) / count(problem.x) / self.diagonal.max()
 
         def build(weights: Array) -> _Factors:
-            return _Factors(self.factorise(weights, key), weights)
+            return _Factors(self.factorise(weights, key), weights, jnp.zeros((), weights.dtype))
 
         def solve(_: Point, at: Reading, goal: Goal, old: _Factors) -> tuple[Step, _Factors]:
             weights = own_curvatures(at.curvature)
             moved = jnp.abs(jnp.log((weights + faint / 10) / (old.weights + faint / 10)))
-            fresh = moved.mean(axis=0).max() <= _STALE
-            factors = lax.cond(fresh, lambda: old, lambda: build(weights))
-            return self._solve(factors.triangles, at, goal), factors
+            trusted = moved.max() <= _TRUSTED
+            kept = trusted | (moved.mean(axis=0).max() <= _STALE) & (old.age < _GRACE)
+            factors = lax.cond(kept, lambda: old._replace(age=old.age + 1), lambda: build(weights))
+            step = self._solve(factors.triangles, at, goal)
+            return step._replace(solved=step.solved & (trusted | ~kept)), factors
 
         weights = jax.ShapeDtypeStruct((count(problem.x), problem.outputs), problem.kernel.dtype)
         shapes = jax.eval_shape(build, weights)

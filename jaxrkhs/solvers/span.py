@@ -94,9 +94,9 @@ class Span(eqx.Module):
         return self.pull(product(wide, self.centers, None, point.coefficients), point.intercept)
 
     def settle(
-        self, u: Array, weights: Array, reg: Array, precondition: Callable
+        self, u: Array, residual: Array, weights: Array, reg: Array, precondition: Callable
     ) -> tuple[Point, Array]:
-        """The point of `u` in the kernel's type, and how far rounding and jitter put it off.
+        """The point of `u` in the kernel's type; and what `residual`, rounding and jitter cost.
 
         That is the mean square of its predictions' errors, for each column, on a sample of rows.
         """
@@ -104,7 +104,7 @@ class Span(eqx.Module):
         rounded = round_coefficients(self.device, self.kernel, self.centers, alpha)
         diagonal = matrix_diagonal(self.kernel, self.centers)[:, None]
         pushed = self.pull(reg[None] * self.triangle.jitter * diagonal * alpha, jnp.zeros_like(b))
-        bias, x = self.point(precondition(pushed)), self.sample(weights > 0)
+        bias, x = self.point(precondition(pushed + residual)), self.sample(weights > 0)
         exact = product(wide, x, self.centers, alpha + bias.coefficients, careful=False)
         off = product(self.kernel, x, self.centers, rounded) - exact - bias.intercept[None]
         return Point(rounded, b.astype(self.kernel.dtype)), jnp.mean(off**2, axis=0)

@@ -5,7 +5,7 @@ Rows that are far from moving drop out, and their values go stale. When the rest
 audit computes f afresh on all rows. Only an audit ends the solve.
 """
 
-import functools
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from .. import checks
 from ..iteration import iterate
-from ..pairwise import Embedded, Points, cost, count, matrix, sparse_product, take
+from ..pairwise import Embedded, Points, cost, count, matrix, matrix_diagonal, sparse_product, take
 from ..progress import report
 from ..tracing import Device, deferred
 from .admm import PAIR_STEPS, admm
@@ -32,6 +32,7 @@ _STEPS_A_ROW = 8  # in at most so many steps for each of its places.
 _ROUNDS_AN_AUDIT = 300  # At most. An audit also brings back rows that dropped out too soon.
 _AIM = 0.7  # The rounds go to this share of the tolerance, which leaves room for their drift.
 _CLOSE = 0.01  # Within this share of f's spread from a corner, the rounding of K shows in the gap.
+_NOISE = 1e-5  # Or within this share of ‖k(x, x) α‖, where large coefficients cancel.
 _PATIENCE = 3  # Audits in a row that may fail to confirm a gain, before rounding takes the blame.
 _LEAST_GAIN = 0.7
 
@@ -103,16 +104,21 @@ class _Solver(NamedTuple):
         return _Audit(alpha, values, b, objective, least, failures, rounds.steps, error, done)
 
     def afresh(self, alpha: Vector, small: bool) -> Vector:
-        """K α, with precise kernel values wherever a small change in it would change the gap."""
-        everyone = jnp.ones(len(alpha), bool)
-        times = functools.partial(sparse_product, self.device, self.kernel, self.x, self.x, alpha)
+        """K α, in the widest type wherever a small change in it would change the gap."""
+        wide = dataclasses.replace(self.kernel, dtype=self.device.wide)
+
+        def times(kernel: Embedded, wanted: Array) -> Vector:
+            return sparse_product(self.device, kernel, self.x, self.x, alpha, wanted)
+
         if small or alpha.dtype == self.device.wide:
-            return times(everyone, precise=True)
-        values = times(everyone)
+            return times(wide, jnp.ones(len(alpha), bool))
+        values = times(self.kernel, jnp.ones(len(alpha), bool))
         above, below = self.dual.slopes(alpha, values)
         b = self.best_intercept(alpha, above, below)
-        close = self.dual.free(alpha) | (jnp.minimum(above + b, -below - b) < _CLOSE * values.std())
-        return jnp.where(close, times(close, precise=True), values)
+        noise = _NOISE * jnp.linalg.norm(alpha * matrix_diagonal(self.kernel, self.x))
+        close = jnp.minimum(above + b, -below - b) < jnp.maximum(_CLOSE * values.std(), noise)
+        close |= self.dual.free(alpha)
+        return jnp.where(close, times(wide, close), values)
 
     def round(self, state: _Rounds) -> _Rounds:
         alpha, values, dual, settings = state.alpha, state.values, self.dual, self.settings
