@@ -33,10 +33,12 @@ class Case:
     """One problem. A subclass gives its inputs, and a `@contender` method for each library.
 
     A contender takes the inputs `p` and a `Clock`, and returns a dict. Its `answer` is compared
-    with the reference, its scalars are printed, and its other arrays are there for `score`.
+    with the reference, and an `answer STAGE` with ours; its scalars are printed, and its other
+    arrays are there for `score`.
 
     `seconds` is what a deadline keeps back for each process of ours, compilation included. With
-    `once`, no call is repeated. `exact_by` names a contender whose answer in float64 is the oracle.
+    `once`, no call is repeated, and with `brief` few are. `exact_by` names a contender whose answer
+    in float64 is the oracle.
     """
 
     name: str
@@ -44,6 +46,7 @@ class Case:
     skip: tuple[str, ...] = field(default=(), kw_only=True)
     seconds: float = field(default=15.0, kw_only=True)
     once: bool = field(default=False, kw_only=True)
+    brief: bool = field(default=False, kw_only=True)
     exact_by: str | None = field(default=None, kw_only=True)
 
     def inputs(self, data):
@@ -97,7 +100,7 @@ class Schedule:
     def repeat_seconds(self, case):
         if case.once:
             return 0.0
-        return REPEAT_SECONDS if self.end is None else BRIEF_REPEAT_SECONDS
+        return REPEAT_SECONDS if self.end is None and not case.brief else BRIEF_REPEAT_SECONDS
 
     def limit(self, case, essential):
         """The seconds that a process may take now; 0 if it is not worth starting.

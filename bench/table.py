@@ -80,7 +80,7 @@ def print_case(case, names, data, schedule, platform):
         return False
     exact = SimpleNamespace(**cast(inputs, "float64"))
     reference, source = oracle(case, exact, schedule), "oracle"
-    our_stages, finished = {}, True
+    our_stages, our_result, finished = {}, {}, True
     for name in names:
         if not case.installed(name):
             print_note(case, name, "not installed")
@@ -92,7 +92,7 @@ def print_case(case, names, data, schedule, platform):
         stages, result, ran_on = outcome
         result = cast(result, "float64")
         if name == "ours":
-            our_stages = stages
+            our_stages, our_result = stages, result
         error = ""
         if "answer" in result and reference is None:
             reference, source = result["answer"], name
@@ -103,6 +103,12 @@ def print_case(case, names, data, schedule, platform):
         main_stage = max(stages, key=lambda stage: stages[stage].warm)
         for stage, timing in stages.items():
             compared = name != "ours" and stage in our_stages
+            cells, key = verdict if stage == main_stage else (), f"answer {stage}"
+            if compared and key in result:
+                difference = np.abs(result[key] - our_result[key]).max()
+                cells = (
+                    f"{difference / np.abs(our_result[key]).max():.1e} (ours, of its largest)",
+                )
             print_row(
                 f"{case.name} {stage}".strip(),
                 name if ran_on == platform else f"{name} (on the {ran_on.upper()})",
@@ -110,7 +116,7 @@ def print_case(case, names, data, schedule, platform):
                 "" if case.once else duration(timing.warm),
                 f"{timing.peak / 1e9:.2f} GB",
                 f"{timing.warm / our_stages[stage].warm:.2f}" if compared else "",
-                *(verdict if stage == main_stage else ()),
+                *cells,
             )
     return finished
 
