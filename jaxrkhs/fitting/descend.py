@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from .. import checks
+from ..linalg import Gram
 from ..pairwise import Embedded, Points, embed, product
 from ..progress import interruptible
 from ..solvers.descent import Descender, Vector, as_update, length, update
@@ -212,20 +213,15 @@ def _run(
 ) -> tuple[Outcome, Array]:  # fmt: skip
     size = alpha.dtype.itemsize
     aim, tol = (jnp.where(jnp.isnan(tol), own[size], tol) for own in (_TOLERANCE, _ACCEPTED))
-    f = landscape.vector(alpha)
+    times_kernel = Gram.of(device, landscape.kernel, landscape.points).times
+    f = Vector(alpha, times_kernel(alpha))
     ends = jnp.stack([landscape.gradient(f.plus(-t, f))[1] for t in (0.0, 0.5, 1.0)], -1)
     ends = lax.stop_gradient(jnp.where(jnp.isfinite(ends), ends, 0))
-    start, halfway, at_zero = jax.vmap(length, -1)(ends, landscape.times_kernel(ends))
+    start, halfway, at_zero = jax.vmap(length, -1)(ends, times_kernel(ends))
     # A gradient that blows up only at 0, as a logarithm's does, is no measure of the others.
     scale = jnp.maximum(start, jnp.minimum(at_zero, _STEEPEST * jnp.maximum(start, halfway)))
     descender = Descender(
-        landscape.gradient,
-        landscape.times_kernel,
-        scale,
-        aim,
-        max_steps,
-        label,
-        device.differentiated,
+        landscape.gradient, times_kernel, scale, aim, max_steps, label, device.differentiated
     )
     if optimizer is None:
         run = descender.conjugate(f)

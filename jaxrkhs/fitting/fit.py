@@ -109,7 +109,7 @@ def _staged(loss: Callable[[Any, Any], Any], request: Request) -> Program:
         # Smooth losses are often written with `abs` and `maximum`, whose derivatives at exactly 0
         # do not add up to the right one. Every fit starts there, so it looks to both sides.
         aside = jnp.where(prediction == 0, jnp.finfo(dtype).tiny ** 0.9, 0).astype(dtype)
-        sides = jnp.stack([prediction + aside, prediction - aside])
+        sides = prediction[None] + aside[None] * jnp.array([[1], [-1]], dtype)
         return jnp.sum(jax.vmap(total, (0, None))(sides, target) / 2)
 
     return stage(evenly, jax.ShapeDtypeStruct((request.outputs,), dtype), target)

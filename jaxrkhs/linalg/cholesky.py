@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..pairwise import as_vector, even_size, join, split
+from ..pairwise import as_vector, even_size, join, split, transposed_times
 from ..tracing import Device
 from .lapack import lower_factor, substitute
 
@@ -73,7 +73,9 @@ class Triangle(eqx.Module):
 
         def step(parts: Array, item: tuple[Array, Array, Array]) -> tuple[Array, None]:
             tile, i, j = item
-            target, term = (j, (parts[i].T @ tile).T) if transposed else (i, tile @ parts[j])
+            target, term = (
+                (j, transposed_times(tile, parts[i])) if transposed else (i, tile @ parts[j])
+            )
             return parts.at[target].set(jnp.where(i == j, term, parts[target] - term)), None
 
         parts = split(as_vector(v), self.tiles.shape[1], fill="constant")
@@ -94,9 +96,10 @@ def cholesky(blocks: Blocks, n: int, size: int, dtype: Any, jitter: Any = 0.0) -
         def load(i: Array, j: Array) -> Array:
             rows, columns = i * size + jnp.arange(size), j * size + jnp.arange(size)
             eye = rows[:, None] == columns[None, :]
-            inside = (rows < n)[:, None] & (columns < n)[None, :]
             tile = blocks(i, j).astype(dtype)
-            return jnp.where(inside, jnp.where(eye, tile + jitter * tile, tile), eye)
+            tile = jnp.where(eye, tile + jitter * tile, tile)
+            inside = (rows < n)[:, None] & (columns < n)[None, :]
+            return jnp.where(inside, tile, eye) if n % size else tile
 
         if side == 1:
             lower, logdet = _factorise_tile(load(jnp.int32(0), jnp.int32(0)))

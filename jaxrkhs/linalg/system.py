@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..pairwise import Embedded, Points, count, matrix, product, split, take
+from ..pairwise import Embedded, Points, count, matrix, product, split, take, transposed_times
 from ..tracing import Device
 from .cholesky import Triangle, cholesky, dense_blocks, tile_size
 from .dense import Gram, is_small
@@ -177,7 +177,7 @@ class System(eqx.Module):
             u = u.reshape(blocks, block, classes, -1).transpose(0, 2, 1, 3)
             u = solve_inner(u.reshape(blocks * size, -1)).reshape(u.shape)
             u = u.transpose(0, 2, 1, 3).reshape(-1, k).astype(factor.dtype)
-            return (v - self.curvature.root((u.T @ flat).T.astype(v.dtype))) / mu[None]
+            return (v - self.curvature.root(transposed_times(flat, u).astype(v.dtype))) / mu[None]
 
         return precondition
 

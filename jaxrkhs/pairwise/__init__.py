@@ -6,6 +6,7 @@
 
 from .embedding import Embedded, Points, admit, cost, count, embed, take
 from .forms import Tiler, with_best_form
+from .matmul import transposed_times
 from .matrices import matrix, matrix_diagonal
 from .products import product, stored_product
 from .public import check_kernel, diagonal, gram, matvec
@@ -34,5 +35,6 @@ __all__ = [
     "split",
     "stored_product",
     "take",
+    "transposed_times",
     "with_best_form",
 ]

@@ -36,6 +36,7 @@ from ..kernels.parameters import per_feature
 from ..tracing import Device
 from ..tracing.meshes import over_rows
 from .embedding import Embedded, Points, cost, count, take, terms
+from .matmul import inner_products
 from .tiles import each, even_size, scan, split
 
 Result = TypeVar("Result")
@@ -54,7 +55,7 @@ _FEW_ROWS = 4
 _LITTLE_WORK = 2**21
 _TENSOR_CORE_MARGIN = 4  # They truncate their sums where other units round.
 _WIDE_FEATURES = 5  # From here WIDE beats DIFFERENCES.
-_UNROLLED = {"cpu": 16, "gpu": 32, "tpu": 32}  # Features whose differences fuse into one loop.
+_UNROLLED = 32  # Features whose differences fuse into one loop.
 _COMPACT = 4  # The same where the form is all but never taken, and so should compile fast.
 
 
@@ -128,7 +129,7 @@ class Tiler(eqx.Module):
             if self.form is Form.DIFFERENCES:
                 r2 = _differences(x, z, jnp.abs(term.lengthscale), self.unrolled)
             else:
-                r2 = -2 * jnp.matmul(x, z.T, precision=self._precision).astype(dtype)
+                r2 = -2 * inner_products(x, z, self._precision).astype(dtype)
             return term.guarded_profile(r2).astype(dtype)
 
         kernel = release(checks.cast(self.kernel.kernel, dtype))
@@ -175,7 +176,7 @@ def with_best_form(
     rare = any(
         form is Form.WIDE or form is Form.EXPANDED and t != kernel.dtype for form, t in candidates
     )
-    unrolled = _COMPACT if rare else _UNROLLED[device.platform]
+    unrolled = _COMPACT if rare else _UNROLLED
     tilers = [
         Tiler(dataclasses.replace(kernel, dtype=dtype), origins, form, device, unrolled)
         for form, dtype in candidates
@@ -204,7 +205,7 @@ def with_best_form(
 def exact_tiler(device: Device, kernel: Embedded) -> Tiler:
     """The form that is accurate for all points."""
     origins: list[Array | None] = [None for _ in terms(kernel.kernel, None)]
-    return Tiler(kernel, origins, Form.DIFFERENCES, device, _UNROLLED[device.platform])
+    return Tiler(kernel, origins, Form.DIFFERENCES, device, _UNROLLED)
 
 
 def _candidates(

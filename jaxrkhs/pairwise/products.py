@@ -14,6 +14,7 @@ from ..tracing import Device, deferred
 from ..tracing.meshes import across, row_axes
 from .embedding import Embedded, Points, count, take
 from .forms import Form, Tiler, with_best_form
+from .matmul import transposed_times
 from .matrices import matrix
 from .tiles import as_vector, each, even_size, join, scan, split
 
@@ -141,7 +142,7 @@ def _symmetric(tile: Callable[[Array, Array, Array], Array], size: int, v: Array
     def add(total: Array, pair: tuple[Array, Array, Array]) -> tuple[Array, None]:
         _, i, j = pair
         values = tile(*pair)
-        mirrored = jnp.where(i == j, 0, (parts[i].T @ values).T)
+        mirrored = jnp.where(i == j, 0, transposed_times(values, parts[i]))
         return total.at[i].add(values @ parts[j]).at[j].add(mirrored), None
 
     total, _ = lax.scan(add, jnp.zeros_like(parts), (jnp.arange(len(rows)), rows, columns))

@@ -14,9 +14,8 @@ from jax import lax
 from jaxtyping import Array
 
 from ..iteration import iterate
+from .line_search import line_search
 
-_TRIALS = 40  # The most points that a line search tries.
-_FLAT = 0.01  # It ends where the slope has fallen to this share.
 _SETTLED = 0.7  # At this power of eps, an error is near rounding.
 _LEAST_GAIN = 0.7  # A restart that gains less has met rounding.
 
@@ -140,6 +139,30 @@ class Descender(NamedTuple):
         run = self.loop(step, run, self.max_steps) if self.max_steps else run
         return run._replace(error=self.relative(run.gradient, self.times_kernel(run.gradient)))
 
+    def lowest(self, run: Run, way: Vector, last: Array) -> Array:
+        """The t at which L[f + t · way] stops falling. The `last` one may serve as a guess."""
+
+        def along(t: Array) -> tuple[Array, Array]:
+            value, g = self.gradient(run.f.plus(t, way))
+            return value, jnp.sum(g * way.values)
+
+        def bend(t: Array) -> tuple[Array, Array, Array]:
+            (value, slope), (_, curvature) = jax.jvp(along, (t,), (jnp.ones_like(t),))
+            return value, slope, lax.stop_gradient(curvature)
+
+        first = jnp.sum(run.gradient * way.values)
+        level, _, curvature = bend(jnp.zeros_like(first))
+        fallback = jnp.where(last > 0, last, 1 / _nonzero(length(*way)))
+        guess = jnp.where((curvature > 0) & jnp.isfinite(curvature), -first / curvature, fallback)
+        t = lax.stop_gradient(line_search(along, level, first, guess))
+        if not self.reversible:
+            return t
+        # The search has no derivative. The root that it finds has, as one step of Newton's method.
+        _, slope, curvature = bend(t)
+        usable = (curvature > 0) & (t > 0) & jnp.isfinite(curvature)
+        moved = jnp.where(usable, slope - lax.stop_gradient(slope), 0)
+        return t - moved / jnp.where(usable, curvature, 1)
+
     def conjugate(self, f: Vector) -> Run:
         """Nonlinear conjugate gradients in the inner product of the space, with line searches.
 
@@ -175,7 +198,7 @@ class Descender(NamedTuple):
                 along = turn * jnp.sum(g.coefficients * direction.values)
                 turn = jnp.where(along < 0.9 * jnp.sum(g.coefficients * g.values), turn, 0)
                 way = Vector(-g.coefficients, -g.values).plus(turn, direction)
-                size = held(line_search(self.gradient, run.f, way, run.gradient, was.size))
+                size = held(self.lowest(run, way, was.size))
 
                 reached = error <= jnp.where(was.stale, 0.5, 1) * self.tol
                 stuck = (size == 0) | (~was.stale & (error > _LEAST_GAIN * was.best))
@@ -218,50 +241,3 @@ def _select(condition: Array, yes: Any, no: Any) -> Any:
 
 def _nonzero(x: Array) -> Array:
     return jnp.where(x == 0, 1, x)
-
-
-def line_search(gradient: Gradient, f: Vector, way: Vector, at_start: Array, last: Array) -> Array:
-    """The t at which L[f + t · way] stops falling, or 0 if it does not fall.
-
-    It goes by slopes, which keep their digits near the minimum where values do not.
-    """
-
-    def evaluate(t: Array) -> tuple[Array, Array]:
-        value, g = gradient(f.plus(t, way))
-        return value, jnp.sum(g * way.values)
-
-    def bend(t: Array) -> tuple[Array, Array, Array]:
-        (value, slope), (_, curvature) = jax.jvp(evaluate, (t,), (jnp.ones_like(t),))
-        return value, slope, curvature
-
-    def search() -> Array:
-        first = jnp.sum(at_start * way.values)
-        level, _, curvature = bend(jnp.zeros_like(first))
-        fallback = jnp.where(last > 0, last, 1 / _nonzero(length(*way)))
-        guess = jnp.where((curvature > 0) & jnp.isfinite(curvature), -first / curvature, fallback)
-        ceiling = level + jnp.sqrt(jnp.finfo(first.dtype).eps) * jnp.abs(level)
-
-        def attempt(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            trials, t, low, low_slope, high, high_slope, _ = carry
-            value, slope = evaluate(t)
-            sound = value <= ceiling
-            flat = sound & (jnp.abs(slope) <= -_FLAT * first)
-            short = flat | (sound & (slope < 0))
-            low, low_slope = jnp.where(short, t, low), jnp.where(short, slope, low_slope)
-            high, high_slope = jnp.where(short, high, t), jnp.where(short, high_slope, slope)
-            secant = jnp.where(high_slope > 0, low_slope / (low_slope - high_slope), 0.1)
-            inside = low + jnp.clip(secant, 0.1, 0.9) * (high - low)
-            t = jnp.where(jnp.isinf(high), 4 * t, inside)
-            return trials + 1, t, low, low_slope, high, high_slope, flat
-
-        start = jnp.int32(0), guess, 0 * first, first, jnp.inf + 0 * first, first, ~(first < 0)
-        return lax.while_loop(lambda c: ~c[-1] & (c[0] < _TRIALS), attempt, start)[2]
-
-    # The search has no derivative. The root that it finds has, as one step of Newton's method.
-    t = lax.stop_gradient(search())
-    _, slope, curvature = bend(t)
-    curvature = lax.stop_gradient(curvature)
-    usable = (curvature > 0) & (t > 0) & jnp.isfinite(curvature)
-    return t - jnp.where(usable, slope - lax.stop_gradient(slope), 0) / jnp.where(
-        usable, curvature, 1
-    )

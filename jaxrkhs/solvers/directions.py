@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from .. import checks
 from ..linalg import Curvature
-from ..pairwise import count, matrix, product, take
+from ..pairwise import count, matrix, product, take, transposed_times
 from . import centers
 from .descent import length
 from .exact import default_rank, low_rank
@@ -94,13 +94,14 @@ class Flattened:
         inner = (factor - mean[:, None]) * weights[None] @ (factor - mean[:, None]).T
         values, vectors = eigenpairs(inner.astype(wide))
         self.model, self.values = model, jnp.maximum(values, 0)[:, None]
-        self.features = (factor - mean[:, None]).T @ vectors.astype(dtype)
+        self.features = transposed_times(factor - mean[:, None], vectors.astype(dtype))
         self.mean = (vectors.T @ mean)[:, None]
 
         # On a sample, what lies off the diagonal of K − F Fᵀ adds up to less than on all rows.
         rows = jax.random.permutation(checks.wrap_key(key), n)[:_SAMPLE]
         roots, sample = jnp.sqrt(weights[rows])[:, None], factor[:, rows]
-        rest = roots * (matrix(problem.kernel, take(problem.x, rows)) - sample.T @ sample) * roots.T
+        rest = matrix(problem.kernel, take(problem.x, rows)) - transposed_times(sample, sample)
+        rest = roots * rest * roots.T
         top, v = _top_eigenvector(lambda v: rest @ v, jnp.cos(rows.astype(dtype)))
         top += (n / len(rows) - 1) * jnp.maximum(top - jnp.diagonal(rest) @ v**2, 0)
         floor = _FLOOR * jnp.finfo(dtype).eps * (weights @ model.diagonal) + jnp.finfo(dtype).tiny
@@ -130,7 +131,7 @@ class Flattened:
         mu, r = (self.tail + shift)[None], batch.batches * r
         drift = reg * alpha.astype(wide).sum(axis=0, keepdims=True) * whole.intercept
         level = (r.astype(wide).sum(axis=0) - drift[0]) / whole.weights.sum() * whole.intercept
-        top = ((r.T @ features).T + self.mean * drift) / (self.values + mu)
+        top = (transposed_times(features, r) + self.mean * drift) / (self.values + mu)
         spread = -whole.weights[:, None] * (self.features @ top.astype(r.dtype) + level[None])
         rest = spread + r if batch.rows is None else spread.at[batch.rows].add(r, mode="drop")
         vector = self.model.stack(Point(rest / mu, level - jnp.sum(self.mean * top, axis=0)))

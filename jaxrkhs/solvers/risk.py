@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..linalg import Curvature
-from .descent import Vector, line_search
+from .line_search import line_search
 from .problem import Problem, allowance, relative_gap, share
 
 _INTERCEPT_STEPS = 30  # Newton's method with line searches needs a handful.
@@ -52,19 +52,15 @@ def search(problem: Problem, predictions: Array, line: Line) -> Array:
     losses, slopes = problem.losses(predictions).astype(wide), problem.slopes(predictions)
     # The penalty's slope follows from J's, which is known to more digits than its two parts.
     rest = line.slope - jnp.sum(slopes * line.change)
-    unit = jnp.where(line.slope < 0, -line.slope, 1)
+    level = jnp.abs(losses).sum()  # It tells the search what is mere rounding.
 
-    def along(at: Vector) -> tuple[Array, Array]:
-        t = at.values.astype(wide)
+    def along(t: Array) -> tuple[Array, Array]:
         moved = predictions + t * line.change
         rise = jnp.sum(problem.losses(moved) - losses) + t * rest + t * t * line.bend / 2
         slope = line.slope + jnp.sum((problem.slopes(moved) - slopes) * line.change) + t * line.bend
-        # On top of the size of the losses, which tells the search what is mere rounding.
-        return ((jnp.abs(losses).sum() + rise) / unit).astype(dtype), (slope / unit).astype(dtype)
+        return level + rise, slope
 
-    zero, one = jnp.zeros((), dtype), jnp.ones((), dtype)
-    first = (line.slope / unit).astype(dtype)
-    return line_search(along, Vector(zero, zero), Vector(one, one), first, one).astype(wide)
+    return line_search(along, level, line.slope, jnp.ones((), wide), dtype)
 
 
 def centred(v: Array, invariant: Array) -> Array:
@@ -91,7 +87,10 @@ def best_intercept(problem: Problem, values: Array, b: Array, invariant: Array) 
         # An output with no curvature follows its gradient, and the search finds the distance.
         own = jnp.diagonal(hessian)
         damping = jnp.where(own > 0, _DAMPING * eps * own, problem.weights.sum())
-        way = centred(-jnp.linalg.solve(hessian + jnp.diag(damping), gradient), invariant)
+        if len(b) == 1:
+            way = -gradient / (own + damping)
+        else:
+            way = centred(-jnp.linalg.solve(hessian + jnp.diag(damping), gradient), invariant)
         line = Line(jnp.broadcast_to(way[None], values.shape), gradient @ way, 0 * way[0])
         move = jnp.nan_to_num(search(problem, predictions, line) * way)
         noise = 4 * eps * (jnp.abs(predictions).mean(axis=0) + share(jnp.abs(slopes).sum(0), own))

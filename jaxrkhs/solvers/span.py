@@ -31,6 +31,7 @@ from ..pairwise import (
     product,
     split,
     take,
+    transposed_times,
     with_best_form,
 )
 from ..tracing import Device
@@ -165,7 +166,9 @@ class Span(eqx.Module):
                 values = tile(block[0])
                 predictions = values @ alpha + b[None]
                 g = middle(predictions, block[1]).astype(dtype)
-                return checks.cast((((g.T @ values).T, g.sum(axis=0)), predictions), wide)
+                return checks.cast(
+                    ((transposed_times(values, g), g.sum(axis=0)), predictions), wide
+                )
 
             def step(sums: Any, block: tuple[Points, Any]) -> Any:
                 more, predictions = one(block)
