@@ -80,6 +80,19 @@ def floats(value: Any, dtype: Any) -> Any:
         return value if value.dtype == dtype else value.astype(dtype)
 
 
+def magnitude(v: jax.Array) -> jax.Array:
+    """A power of two near the largest entry of each column: a unit that costs no rounding."""
+    largest = jnp.max(jnp.abs(jax.lax.stop_gradient(v)), axis=0, keepdims=True, initial=0)
+    info = jnp.finfo(v.dtype)
+    largest = jnp.minimum(jnp.where(largest > 0, largest, 1), info.max / 16)
+    return jax.lax.reduce_precision(largest, info.nexp, 0)
+
+
+def wider(dtype: Any) -> str:
+    """The advice to use float64, where that would be a change."""
+    return ", use float64" if dtype == np.float32 else ""
+
+
 def on_device(value: Any) -> jax.Array:
     """A JAX array, whose values can still be read under `jit` if they could be before."""
     if isinstance(value, jax.Array):

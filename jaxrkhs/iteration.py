@@ -25,6 +25,16 @@ class State(Protocol):
 S = TypeVar("S", bound=State)
 
 
+def like(new: Any, old: Any) -> Any:
+    """`new` in the types of `old`, as a loop needs its state."""
+    return jax.tree.map(lambda a, b: jnp.asarray(a, jnp.result_type(b)), new, old)
+
+
+def select(condition: Array, new: Any, old: Any) -> Any:
+    """The state `new` if the condition holds, and else `old`."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), like(new, old), old)
+
+
 def iterate(
     step: Callable[[S], S],
     state: S,
@@ -40,7 +50,7 @@ def iterate(
     """
 
     def advance(carry: tuple[S, Array]) -> tuple[S, Array]:
-        new = jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), step(carry[0]), carry[0])
+        new = like(step(carry[0]), carry[0])
         stop = new.done
         if label is not None:
             stop |= report(label, new.steps, max_steps, new.done, error=jnp.max(new.error))

@@ -30,6 +30,21 @@ def report(label: str, steps: Array, total: Any, done: Array, **figures: Array) 
     )
 
 
+def pressed(label: str | None, after: Array) -> Any:
+    """Whether the user pressed Ctrl-C, for the loops inside a long step.
+
+    It is asked only where there is a bar, and anew for each value of `after`.
+    """
+    if label is None:
+        return np.False_
+    return jax.pure_callback(
+        lambda like: np.full(np.shape(like), _interrupted.is_set()),
+        jax.ShapeDtypeStruct((), bool),
+        after,
+        vmap_method="broadcast_all",
+    )
+
+
 def _show(label: str, steps: Any, total: Any, done: Any, figures: dict[str, Any]) -> np.ndarray:
     steps, done = np.asarray(steps), np.asarray(done)
     if label not in _bars:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -24,6 +25,7 @@ _GAP_A_TOL = 0.1  # scikit-learn's default `tol` then asks for the verbs' defaul
 _LEAST_GAP = 100  # In eps. LIBSVM takes a `tol` beyond the float type's reach without a word.
 # With so many features and so few rows, all of K costs less than the blocks of a few rounds.
 _COSTLY_FEATURES, _STORED_ROWS = 256, 6144
+_PAIRS_AT_ONCE = 2  # The pair steps of one use a single core, while the other computes its kernel.
 
 
 class _Machine(NamedTuple):
@@ -89,11 +91,10 @@ class _SupportVectors(KernelEstimator):
             )
         self.fit_status_ = int(not all(machine.converged for machine in machines))
         if self.fit_status_:
-            wider = ", use float64" if data.dtype == np.float32 else ""
             warnings.warn(
                 f"{type(self).__name__} did not converge: its duality gap is {errors.max():.2g} of "
-                f"the objective. Lower C, scale the features to about 1{wider}, or raise max_iter "
-                "or tol.",
+                f"the objective. Lower C, scale the features to about 1"
+                f"{checks.wider(data.dtype)}, or raise max_iter or tol.",
                 ConvergenceWarning,
                 stacklevel=3,
             )
@@ -174,13 +175,23 @@ class SVC(ClassifierMixin, _SupportVectors):
         X, y = self._validate(X, y)
         data, labels = self._labelled(self._training(X, sample_weight), y, self.class_weight)
         members = [np.flatnonzero(labels == i) for i in range(len(self.classes_))]
-        largest, machines = sum(sorted(map(len, members))[-2:]), []
-        for i, j in self._pairs():
-            rows = np.sort(np.concatenate([members[i], members[j]]))
+        largest, device = (
+            sum(sorted(map(len, members))[-2:]),
+            jax.config.values["jax_default_device"],
+        )
+
+        def machine(pair: tuple[int, int]) -> _Machine:
+            rows = np.sort(np.concatenate([members[i] for i in pair]))
             # LIBSVM's positive class is the first; for two, scikit-learn makes it the second.
-            signs = np.where(labels[rows] == (i if len(members) > 2 else j), 1, -1)
+            signs = np.where(labels[rows] == pair[len(members) == 2], 1, -1)
             size = padding.pair_size(len(rows), largest, data.features)
-            machines.append(self._machine(svm, data, signs, rows, size))
+            with jax.default_device(device):
+                return self._machine(svm, data, signs, rows, size)
+
+        first, *others = self._pairs()
+        machines = [machine(first)]  # By itself, so that the others find its program compiled.
+        with ThreadPoolExecutor(1 if self.verbose else _PAIRS_AT_ONCE) as pool:
+            machines += pool.map(machine, others)
         self._review(data, machines)
         self._keep_pairs(data, labels, machines)
         return self

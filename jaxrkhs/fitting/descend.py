@@ -71,7 +71,7 @@ class _Landscape(eqx.Module):
     kernel: Embedded
     points: Points
     centers: Array
-    rows: Array | None
+    rows: Array | np.ndarray | None
     size: int = eqx.field(static=True)
 
     def times_kernel(self, v: Array) -> Array:

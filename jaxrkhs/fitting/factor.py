@@ -118,10 +118,10 @@ def factor(
 def refuse_breakdown(result: Array, dtype: Any) -> Array:
     """`result`; but in an eager call, an error in place of NaN."""
     if checks.eager() and checks.known(result) and np.isnan(np.asarray(result)).any():
-        wider = ", use float64" if dtype == np.float32 else ""
         raise ValueError(
             f"K + reg·I is singular or not positive definite in {dtype}, as when rows of x repeat "
-            f"and reg is tiny. Raise reg{wider}, or see whether the kernel passes check_kernel."
+            f"and reg is tiny. Raise reg{checks.wider(dtype)}, or see whether the kernel passes "
+            "check_kernel."
         )
     return result
 

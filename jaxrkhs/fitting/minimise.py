@@ -92,8 +92,7 @@ def _advice(problem: Problem, outcome: Outcome, capped: Array) -> str:
             "J is not finite. The loss must be finite where the fit starts, at predictions of 0 "
             "or at those of init; and a Descent needs some passes to tame too large a step."
         )
-    wider = ", use float64" if dtype == np.float32 else ""
-    advice = f"Rounding in {dtype} allows no better. Raise reg{wider}, or loosen tol."
+    advice = f"Rounding in {dtype} allows no better. Raise reg{checks.wider(dtype)}, or loosen tol."
     if capped:
         advice = "Raise max_steps or reg, or loosen tol."
     if problem.loss is None:

@@ -113,7 +113,7 @@ def _advice(request: Request, outcome: Outcome, cap: Any) -> str:
         _refuse_contradictions(request)
     if outcome.steps >= cap:
         return "Raise max_steps or reg, or loosen tol."
-    wider = ", use float64" if request.dtype == np.float32 else ""
+    wider = checks.wider(request.dtype)
     if np.isnan(outcome.objective):
         return (
             f"K + reg·I is not positive definite in {request.dtype}, so the result is NaN. "

@@ -175,5 +175,5 @@ def _advice(request: Request, outcome: Outcome, cap: Any) -> str:
         return f"The kernel's values, or C times them, are not finite in {request.dtype}."
     if outcome.steps >= cap:
         return "Lower C, scale the features to about 1, raise max_steps, or loosen tol."
-    wider = ", use float64" if request.dtype == np.float32 else ""
+    wider = checks.wider(request.dtype)
     return f"Rounding in {request.dtype} allows no better. Lower C{wider}, or loosen tol."

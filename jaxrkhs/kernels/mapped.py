@@ -68,8 +68,16 @@ class Precomputed(Kernel):
     def pairwise(self, x: Array, z: Array) -> Float[Array, "n m"]:
         self.check_indices(x, "x")
         self.check_indices(z, "z")
-        entries = self.matrix.at[x.reshape(-1, 1), z.reshape(1, -1)]
-        return entries.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+        size, rows, columns = len(self.matrix), x.reshape(-1, 1), z.reshape(1, -1)
+        rows, columns = (i.astype(jnp.promote_types(i.dtype, jnp.int32)) for i in (rows, columns))
+        inside = (rows >= 0) & (rows < size) & (columns >= 0) & (columns < size)
+        rows, columns = jnp.clip(rows, 0, size - 1), jnp.clip(columns, 0, size - 1)
+        if size * size < 2**31:  # A single index fuses with the look-up, where a pair is stored.
+            entries = jnp.ravel(self.matrix).at[rows * size + columns]
+        else:
+            entries = jnp.asarray(self.matrix).at[rows, columns]
+        found = entries.get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return jnp.where(inside, found, jnp.nan)
 
 
 def rbf_features(x: ArrayLike, order: int) -> Float[Array, " order+1"]:

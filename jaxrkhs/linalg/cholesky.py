@@ -158,8 +158,9 @@ def _factorise(load: Blocks, tiles: Array, side: int) -> tuple[Array, Array]:
         rest = lax.cond(dividing, lambda tile: tile, lambda _: load(i, j), tiles[place(i, j)])
         rest = lax.fori_loop(0, j * (1 - dividing), subtract, rest)
         branches = lambda rest: (rest, lower, logdet), on_diagonal, below
-        tile, *others = lax.switch(dividing * (1 + (i > j)), branches, rest)
-        return turn + 1, tiles.at[place(i, j)].set(tile), *others
+        tile, lower, logdet = lax.switch(dividing * (1 + (i > j)), branches, rest)
+        logdet = jnp.where(jnp.isnan(tile[0, 0]), jnp.nan, logdet)
+        return turn + 1, tiles.at[place(i, j)].set(tile), lower, logdet
 
     start = jnp.int32(0), tiles, eye, jnp.zeros((), tiles.dtype)
     _, tiles, _, logdet = lax.while_loop(

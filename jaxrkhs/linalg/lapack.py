@@ -1,4 +1,4 @@
-"""The two LAPACK routines that the tiled algorithms rest on.
+"""The LAPACK routines that the solvers rest on.
 
 Under `vmap` on a CPU they run one matrix after another. Two batched LAPACK calls in one program
 can each wait for the threads that the other holds, and then the process hangs.
@@ -14,6 +14,13 @@ from ..tracing import Device, deferred
 def lower_factor(device: Device, matrix: Array) -> Array:
     """L with L Lᵀ = `matrix`, of which only the lower half is read; NaN if there is none."""
     return lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+@deferred(len, serial=True)
+def eigenpairs(device: Device, matrix: Array) -> tuple[Array, Array]:
+    """The eigenvalues of a symmetric matrix, rising, and its eigenvectors as columns."""
+    vectors, values = lax.linalg.eigh(matrix)
+    return values, vectors
 
 
 @deferred(lambda lower, v: len(v), serial=True)

@@ -17,6 +17,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..pairwise import Embedded, Points, count, matrix, product, split, take, transposed_times
+from ..progress import pressed
 from ..tracing import Device
 from .cholesky import Triangle, cholesky, dense_blocks, tile_size
 from .dense import Gram, is_small
@@ -57,6 +58,10 @@ class Curvature(NamedTuple):
         if self.vectors is None:
             return values[:, :, None]
         return jnp.einsum("nae,ne,nbe->nab", self.vectors, values, self.vectors)
+
+    def diagonals(self) -> Float[Array, "n c"]:
+        """The curvature of each output on its own."""
+        return jnp.diagonal(self.matrices(), axis1=1, axis2=2)
 
 
 class System(eqx.Module):
@@ -108,17 +113,17 @@ class System(eqx.Module):
         diagonal = (whole + self.shift.reshape(-1, 1)) * (1 + jitter)
         lower = lower_factor(jnp.where(jnp.eye(size, dtype=bool), diagonal, whole).T)
 
-        def invert(v: Array) -> Array:
+        def inverse(v: Array) -> Array:
             halfway = substitute(lower, v.reshape(size, -1))
             return substitute(lower, halfway, transposed=True).reshape(v.shape)
 
-        invert, adjust = self.constrained(invert, rhs)
+        invert, adjust = self.constrained(inverse, rhs)
         beta = adjust(invert(rhs), total)
         for _ in range(_REFINEMENTS if wide == self.kernel.dtype else 0):
             beta += invert(rhs - self.apply(beta, False, gram.times))
         return beta
 
-    def factorise(self, jitter: Any = 0.0) -> Triangle:
+    def factorise(self, jitter: Any = 0.0, label: str | None = None) -> Triangle:
         """Its Cholesky factor, for one `reg`, built tile by tile straight from the kernel."""
         n, dtype = count(self.x), self.kernel.dtype
         # The factor may leave this deferred function, so its shape cannot depend on the platform
@@ -129,6 +134,7 @@ class System(eqx.Module):
 
         def block(i: Array, j: Array) -> Array:
             tile = matrix(self.kernel, take(points, i), take(points, j), precise=True)
+            tile = jnp.where(pressed(label, i + j), jnp.nan, tile)  # A breakdown ends it.
             return roots[i][:, None] * tile * roots[j][None, :] + (i == j) * jnp.diag(shift[i])
 
         return cholesky(block, n, size, dtype, jitter)

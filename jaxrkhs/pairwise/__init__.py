@@ -4,8 +4,9 @@
 `embed` once, and then work with `matrix`, `matrix_diagonal` and `product`.
 """
 
+from .choice import with_best_form
 from .embedding import Embedded, Points, admit, cost, count, embed, take
-from .forms import Tiler, with_best_form
+from .forms import Tiler
 from .matmul import transposed_times
 from .matrices import matrix, matrix_diagonal
 from .products import product, stored_product

@@ -8,8 +8,9 @@ from jaxtyping import Array, Float
 
 from ..tracing import Device, deferred
 from ..tracing.meshes import over_rows, row_axes
+from .choice import with_best_form
 from .embedding import Embedded, Points, cost, count, take, terms
-from .forms import Form, Tiler, exact_tiler, with_best_form
+from .forms import Form, Tiler, exact_tiler
 from .tiles import each, even_size, join, scan, split
 
 

@@ -12,8 +12,9 @@ from jaxtyping import Array, Float
 
 from ..tracing import Device, deferred
 from ..tracing.meshes import across, row_axes
+from .choice import with_best_form
 from .embedding import Embedded, Points, count, take
-from .forms import Form, Tiler, with_best_form
+from .forms import Form, Tiler
 from .matmul import transposed_times
 from .matrices import matrix
 from .tiles import as_vector, each, even_size, join, scan, split

@@ -5,8 +5,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..tracing import Device
+from .choice import with_best_form
 from .embedding import Embedded, Points, count, take
-from .forms import Tiler, with_best_form
+from .forms import Tiler
 from .tiles import even_size
 
 _TILE = {"cpu": (2048, 128), "gpu": (65536, 512), "tpu": (16384, 512)}

@@ -18,6 +18,7 @@ from ..fitting.solution import Solution, deliver
 from ..kernels import Kernel
 from ..kernels.base import hold
 from ..linalg.inverse import widened
+from ..linalg.lapack import eigenpairs
 from ..pairwise import matrix
 from ..solvers.exact import CG, Cholesky
 from ..solvers.problem import Outcome, Point, Problem, Settings
@@ -136,7 +137,7 @@ def _decompose(device: Device, problem: Problem, regs: Array) -> tuple[Array, _S
     scaled = roots * matrix(wide.kernel, wide.x, precise=True) * roots.T
     # A row of weight 0 stands apart, and must not make the matrix singular.
     scaled += jnp.diag(absent * jnp.max(jnp.diagonal(scaled)))
-    vectors, values = lax.linalg.eigh(scaled, symmetrize_input=False)
+    values, vectors = eigenpairs(scaled)
     spectrum, targets = _Spectrum(values, vectors), Targets.of(wide, device.wide)
 
     inverse = _inverse_values(spectrum, regs.astype(device.wide))

@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .. import checks
 from ..fitting.request import Request
-from ..iteration import iterate
+from ..iteration import iterate, select
 from ..kernels import Kernel
 from ..kernels.base import hold
 from ..progress import interruptible
@@ -176,10 +176,10 @@ def _step(optimizer: Any, objective: Objective, state: _State) -> _State:
     # A step into a breakdown is taken half back.
     retreat = jax.tree.map(lambda a, b: (a + b) / 2, parameters, state.kept)
     moved = optax.apply_updates(parameters, updates), advanced
-    new, advanced = _select(sound, moved, (retreat, state.optimizer))
+    new, advanced = select(sound, moved, (retreat, state.optimizer))
     better = sound & (objective.batched | ~(value > jnp.nanmin(state.values)))
     found = parameters, objective.criterion(value)
-    kept, error = _select(better, found, (state.kept, state.error))
+    kept, error = select(better, found, (state.kept, state.error))
     values = state.values.at[index].set(jnp.where(sound, value, jnp.nan))
     done = index >= len(values) - 1
     return _State(new, advanced, kept, error, values, state.before_search, state.key, index, done)
@@ -191,10 +191,6 @@ def _end(shape: tuple[int, ...], objective: Objective, state: _State) -> Tuned:
     kept = jax.tree.map(lambda a: jnp.where(jnp.isnan(state.error), jnp.nan, a), state.kept)
     kernel, reg = objective.natural(kept)
     return Tuned(kernel, reg.reshape(shape), objective.criterion(values))
-
-
-def _select(condition: Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
 def _by_name(function: Callable[[str | None], float], parameters: Parameters) -> Parameters:

@@ -11,7 +11,7 @@ from .. import checks
 from ..linalg import Curvature, conjugate_gradients
 from ..pairwise import matrix_diagonal
 from ..tracing import Device, deferred
-from .exact import MAX_STEPS, derivative_residual, magnitude
+from .exact import MAX_STEPS, derivative_residual
 from .problem import Outcome, Point, Problem, Settings, allowance, relative_gap, share
 from .ridge import Report, Targets
 from .span import Span
@@ -40,7 +40,7 @@ def hessian(span: Span, curvature: Curvature, reg: Array) -> Callable[[Array, An
 
 def preconditioner(span: Span, curvature: Curvature, reg: Array, key: Array) -> Callable:
     """u ↦ an estimate of the Hessian's inverse times u, for each output on its own."""
-    weights = jnp.diagonal(curvature.matrices(), axis1=1, axis2=2).T
+    weights = curvature.diagonals().T
     if len(weights) == len(reg) == 1:
         return span.preconditioner(weights[0], reg[0], key).solve
     k = max(len(weights), len(reg))
@@ -116,7 +116,7 @@ def solve_hessian(
     span, dtype = Span.of(device, problem, derivative=True), problem.kernel.dtype
     coupled, (aim, usable) = curvature.vectors is not None, derivative_residual(dtype)
     pulled = span.pull(*rhs)
-    unit = magnitude(pulled.reshape(-1, 1) if coupled else pulled)
+    unit = checks.magnitude(pulled.reshape(-1, 1) if coupled else pulled)
     precondition = preconditioner(span, curvature, problem.reg, checks.wrap_key(key))
 
     def size(u: Array, preconditioned: Array) -> Array:

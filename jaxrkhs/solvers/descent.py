@@ -13,7 +13,7 @@ import optax
 from jax import lax
 from jaxtyping import Array
 
-from ..iteration import iterate
+from ..iteration import iterate, select
 from .line_search import line_search
 
 _SETTLED = 0.7  # At this power of eps, an error is near rounding.
@@ -131,7 +131,7 @@ class Descender(NamedTuple):
             run = run._replace(error=self.relative(run.gradient, both[..., 1]))
             done = ~(run.error > self.tol) | jnp.isinf(run.error) | (run.steps >= self.max_steps)
             new = self.moved(run, Vector(alpha, both[..., 0]), state)
-            return _select(done, run, new)._replace(done=done)
+            return select(done, run, new)._replace(done=done)
 
         run = self.start(f, state)
         if watch:
@@ -187,7 +187,7 @@ class Descender(NamedTuple):
 
                 def held(tree: Any) -> Any:
                     """Steps among rounding errors would add only noise to a derivative."""
-                    return _select(settled, lax.stop_gradient(tree), tree)
+                    return select(settled, lax.stop_gradient(tree), tree)
 
                 unit = _nonzero(self.scale)
                 g, last, direction = held((Vector(run.gradient / unit, image / unit), *was[:2]))
@@ -210,7 +210,7 @@ class Descender(NamedTuple):
                 )
                 new = self.moved(run, run.f.plus(size, way), memory)
                 kept = run._replace(memory=was._replace(refresh=~no))
-                return _select(over, kept, new)._replace(error=error, done=over & ~was.stale)
+                return select(over, kept, new)._replace(error=error, done=over & ~was.stale)
 
             return lax.cond(was.refresh, refreshed, stepped)
 
@@ -233,10 +233,6 @@ class _Search(NamedTuple):
     stale: Array  # Whether the values of f have drifted since they were computed.
     refresh: Array  # Whether the next pass computes them again.
     settled: Array  # Whether the error has been near rounding.
-
-
-def _select(condition: Array, yes: Any, no: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 
 def _nonzero(x: Array) -> Array:

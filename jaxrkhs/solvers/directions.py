@@ -15,12 +15,13 @@ from jaxtyping import Array, Float
 
 from .. import checks
 from ..linalg import Curvature
+from ..linalg.lapack import eigenpairs
 from ..pairwise import count, matrix, product, take, transposed_times
 from . import centers
 from .descent import length
-from .exact import default_rank, low_rank
-from .problem import Point, Problem, eigenpairs, share
-from .quadratic import OnCenters, OnRows, Reading, own_curvatures
+from .exact import default_rank, keep_if_faster, low_rank
+from .problem import Point, Problem, share
+from .quadratic import OnCenters, OnRows, Reading
 from .risk import objectives, relative_error
 
 _LARGEST_RANK = 1024  # Beyond this the eigenvectors cost more than the passes that they save.
@@ -89,6 +90,8 @@ class Flattened:
         n, dtype, weights = count(problem.x), problem.kernel.dtype, problem.weights
         system = problem.system(Curvature(weights[:, None]))
         low = low_rank(system, min(default_rank(n, dtype), _LARGEST_RANK), key)
+        small = model.gram.values is not None
+        self.stored = None if small else keep_if_faster(model.device, system, batches)
         factor = low.factor.reshape(-1, n)
         mean = factor @ weights / weights.sum() * problem.intercept
         inner = (factor - mean[:, None]) * weights[None] @ (factor - mean[:, None]).T
@@ -113,11 +116,24 @@ class Flattened:
         kept += (mu / weights.sum())[None] * problem.intercept + low.leftover[:, None]
         self.peak = jnp.max(weights[:, None] * kept, axis=0)
 
+    def _values(self, alpha: Array, batch: Batch, part: Problem) -> Array:
+        """f at the rows of the batch."""
+        gram, stored = self.model.gram, self.stored
+        if gram.values is not None:
+            return batch.of(gram.values) @ alpha
+
+        def fresh() -> Array:
+            others = None if batch.rows is None else gram.x
+            return product(gram.kernel, part.x, others, alpha, batch.careful)
+
+        if stored is None:
+            return fresh()
+        return lax.cond(batch.careful, fresh, lambda: batch.of(stored(alpha)))
+
     def __call__(self, point: Point, table: list, batch: Batch, stiffness: Array) -> Direction:
         whole, wide = self.model.problem, self.model.device.wide
         part, (alpha, b), reg = batch.problem(whole), point, whole.reg[None]
-        others = None if batch.rows is None else whole.x
-        values = product(whole.kernel, part.x, others, alpha, batch.careful).astype(wide)
+        values = self._values(alpha, batch, part).astype(wide)
         own, features = batch.of((alpha, self.features))
         predictions = values + b[None]
         r = part.slopes(predictions) + reg * own
@@ -217,7 +233,7 @@ class Whitened:
             each = objectives(problem, at.predictions, point.coefficients**2)
             error = relative_error(problem, gap, each)
         else:
-            triangles = model.factorise(own_curvatures(at.curvature), self.key)
+            triangles = model.factorise(at.curvature.diagonals(), self.key)
             u, error = model.preconditioner(triangles)(at.gradient), at.error
         d = model.unstack(-u)
         return model.values(d) + d.intercept[None], error

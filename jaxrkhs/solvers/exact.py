@@ -64,8 +64,9 @@ _COLUMNS_A_PASS = 24  # So many columns double the cost of a step.
 _ROWS_A_STEP = 100  # A factorisation costs about n / this many steps.
 _DENSE_SHARE = 1 / 8  # Of the memory, that a default may spend on n²/2 numbers.
 _STORED_SHARE = 1 / 20  # The same for keeping K, which saves less.
-_STORED_COST = 4  # From this many features, reading a value beats computing it.
 _FACTOR_SHARE = 1 / 32  # The same for the preconditioner.
+_STORED_COST = 4  # From this many features, reading a value beats computing it.
+_BATCH_COST = 33  # The same on an accelerator, and for each batch where one would do.
 _RANK_A_ROOT = 14  # rank / √n at which building the preconditioner costs what the steps do.
 _NEGLIGIBLE = 0.25  # Eigenvalues below this share of reg do not slow the steps.
 _LOST = 0.01  # A direct solve that leaves this share of its right-hand side has broken down.
@@ -103,12 +104,15 @@ def low_rank(system: System, rank: int | None, key: Array) -> LowRank:
     )
 
 
-def keep_if_faster(device: Device, system: System) -> Callable[[Array], Array] | None:
-    """v ↦ K v from a stored K, where that fits and beats computing the values again."""
+def keep_if_faster(
+    device: Device, system: System, batches: int = 1
+) -> Callable[[Array], Array] | None:
+    """v ↦ K v from a stored K, where that fits and beats computing one of so many batches again."""
     kernel, x = system.kernel, system.x
-    worth = cost(kernel, x) >= _STORED_COST and device.platform == "cpu" or cost(kernel, x) > 32
+    least = _STORED_COST if device.platform == "cpu" and batches == 1 else _BATCH_COST * batches
     fits = _affordable(count(x) ** 2 / 2, kernel.dtype, _STORED_SHARE)
-    return stored_product(device, kernel, x) if worth and fits and not row_axes() else None
+    worth = cost(kernel, x) >= least and fits and not row_axes()
+    return stored_product(device, kernel, x) if worth else None
 
 
 class Solved(NamedTuple):
@@ -172,7 +176,7 @@ def solve(
             ), None
         if system.small and triangle is None:
             return directly(system, *vectors), None
-        triangle = system.factorise() if triangle is None else triangle
+        triangle = system.factorise(label=label) if triangle is None else triangle
         solved = run(system, lambda v: triangle.solve(v).astype(v.dtype), None, max_steps, *vectors)
         return solved._replace(broke=solved.broke | (triangle.jitter > 0)), triangle
 
@@ -205,12 +209,6 @@ def by_column(function: Callable[..., Solved], system: Any, *vectors: Array) -> 
     return Solved(iterate, each.steps.max(), each.broke.any())
 
 
-def magnitude(v: Array) -> Array:
-    """A power of two near the largest entry of each column: a unit that costs no rounding."""
-    largest = jnp.max(jnp.abs(v), axis=0, keepdims=True)
-    return lax.reduce_precision(jnp.where(largest > 0, largest, 1), jnp.finfo(v.dtype).nexp, 0)
-
-
 def derivative_residual(dtype: Any) -> tuple[float, float]:
     """The relative residual to aim at for a derivative, and how many times that is still usable."""
     aim, worst = _DERIVATIVE_RESIDUAL[jnp.dtype(dtype).itemsize]
@@ -231,7 +229,7 @@ def solve_system(
     dtype, axis = rhs.dtype, None if system.coupled else 0
     aim, usable = derivative_residual(dtype)
     rhs, total = rhs.astype(device.wide), total.astype(device.wide)
-    unit = magnitude(
+    unit = checks.magnitude(
         jnp.vstack([rhs, total[None]]).reshape(-1, 1 if system.coupled else len(total))
     )
 

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from ..iteration import iterate
+from ..progress import pressed
 from ..tracing import Device, deferred
 from .problem import Outcome, Point, Problem, Settings
 from .quadratic import model_of
@@ -80,6 +81,7 @@ def solve_newton(device: Device, problem: Problem, settings: Settings) -> Outcom
             # The faster the steps shrink, the more of the next is worth solving for.
             pace = jnp.where(state.steps > 0, decrement / state.decrement, 1)
             needed = jnp.maximum(jnp.minimum(_LAST * decrement, enough), harmless)
+            needed = jnp.where(pressed(settings.label, decrement), jnp.inf, needed)
             return jnp.maximum(jnp.fmin(pace, _LOOSEST) * decrement, needed)
 
         def move() -> _State:

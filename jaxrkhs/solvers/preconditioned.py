@@ -11,7 +11,8 @@ from jax import lax
 from jaxtyping import Array
 
 from .. import checks
-from ..iteration import iterate
+from ..iteration import iterate, like, select
+from ..progress import pressed
 from ..tracing import Device, deferred
 from .descent import as_update
 from .directions import Batch, Flattened, Whitened, table
@@ -34,7 +35,8 @@ class Descent:
     """Functional gradient descent, f ← f − η P ∇J, where P flattens the top of K's spectrum.
 
     It finds the same minimiser as the other solvers. A step is one batch, and costs batch_size · n
-    kernel values, or batch_size · m with m `centers`. Memory is n · rank, or n + m².
+    kernel values, or batch_size · m with m `centers`. Memory is n · rank, or n + m². As with `CG`,
+    K is kept where its values are costly and it is small beside the memory.
 
     Args:
         optimizer: any optax optimizer, which is given η P ∇J with the automatic η; so
@@ -128,21 +130,13 @@ def _signature(problem: Problem, plan: Plan) -> Array:
 
     def digest(leaf: Array) -> Array:
         flat = leaf.astype(float).ravel()
-        return jnp.sum((jnp.abs(flat) + flat / 2) * (2 + jnp.cos(jnp.arange(flat.size))))
+        return jnp.sum((jnp.abs(flat) + flat / 2) * (1 + jnp.arange(flat.size) * 0.618034 % 1))
 
     # The loss is code, and shows only in its values.
     probe = jnp.cos(jnp.arange(len(problem.y) * problem.outputs)).reshape(-1, problem.outputs)
     sampled = jnp.nan_to_num(problem.losses(probe), posinf=0)
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves((problem, plan.batches, sampled))]
     return jnp.stack([digest(leaf) for leaf in leaves]).astype(problem.kernel.dtype)
-
-
-def _like(new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.asarray(a, jnp.asarray(b).dtype), new, old)
-
-
-def _select(condition: Array, yes: Any, no: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), _like(yes, no), no)
 
 
 def _saved(plan: Plan, signature: Array) -> tuple[_Run | None, Array]:
@@ -178,7 +172,7 @@ def _review(run: _Run, optimizer: Any, least: Array) -> tuple[_Run, Array]:
         coefficients=run.safe, optimizer=optimizer.init(run.safe), damping=run.damping / 2,
         table=[jnp.zeros_like(a) for a in run.table],
     )  # fmt: skip
-    shown, run = jnp.where(sound, run.objective, run.best), _select(sound, kept, back)
+    shown, run = jnp.where(sound, run.objective, run.best), select(sound, kept, back)
     return run._replace(
         begun=run.coefficients, objective=0 * least, size=jnp.zeros_like(run.size), stiffness=least
     ), shown
@@ -215,7 +209,7 @@ def solve_descent(
         worst if settings.start is None else zero + jnp.inf, worst, zero + jnp.inf, none, none,
     )  # fmt: skip
     if saved is not None and jax.tree.map(jnp.shape, saved) == jax.tree.map(jnp.shape, run):
-        run = _select(resumed, saved, run)
+        run = select(resumed, saved, run)
     before = run.steps
     kind: Any = Flattened if isinstance(model, OnRows) else Whitened
     directions = kind(model, plan.batches, least, run.key)
@@ -236,7 +230,7 @@ def solve_descent(
             size=run.size + by_system(problem, way.size[None]) / pull,
             stiffness=jnp.maximum(run.stiffness, way.stiffness),
         )  # fmt: skip
-        return _like(new, run)
+        return like(new, run)
 
     def advance(loop: _Loop) -> _Loop:
         """To the end of the pass, or of the run."""
@@ -248,18 +242,23 @@ def solve_descent(
             )
             order = order.reshape(-1, plan.batches).T
         left = jnp.minimum(plan.batches - run.steps % plan.batches, settings.max_steps - loop.steps)
-        run = lax.fori_loop(0, left, lambda _, run: step(order, run), run)
+        end = run.steps + left
+        run = lax.while_loop(
+            lambda run: (run.steps < end) & ~pressed(settings.label, run.steps),
+            lambda run: step(order, run),
+            run,
+        )
         reviewed, shown = _review(run, optimizer, least)
         stalled = reviewed.waited > _PATIENCE[0] + run.steps // (plan.batches * _PATIENCE[1])
         slowed = reviewed._replace(
             damping=reviewed.damping / 2, waited=none, strikes=reviewed.strikes + 1
         )
         ended = loop._replace(
-            run=_select(stalled, slowed, reviewed), size=jnp.sqrt(run.size.max()),
+            run=select(stalled, slowed, reviewed), size=jnp.sqrt(run.size.max()),
             history=loop.history.at[loop.passes].set((shown * unit).astype(dtype)),
             passes=loop.passes + 1, due=jnp.where(stalled, jnp.inf, loop.due),
         )  # fmt: skip
-        loop = _select(run.steps % plan.batches == 0, ended, loop._replace(run=run))
+        loop = select(run.steps % plan.batches == 0, ended, loop._replace(run=run))
         return loop._replace(steps=run.steps - before)
 
     def measure(loop: _Loop) -> _Loop:
@@ -275,7 +274,7 @@ def solve_descent(
             objective=at.objective, error=error, converged=(off <= 1) & jnp.isfinite(at.objective),
             due=loop.size / jnp.clip(jnp.nan_to_num(excess), 1.3, 100), done=excess <= 1,
         )  # fmt: skip
-        return _like(new, loop)
+        return like(new, loop)
 
     def visit(loop: _Loop) -> _Loop:
         over = loop.steps >= settings.max_steps

@@ -9,20 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..linalg import Curvature, System
+from ..linalg.lapack import eigenpairs
 from ..pairwise import Embedded, Points, count
-from ..tracing import Device, Program, deferred
+from ..tracing import Program
 
 # With default settings a fit is converged when its predictions are this close to the exact
 # minimiser's, as a share of their spread; by the size of the float type.
 ACCURACY = {4: 2e-3, 8: 1e-6}
 _ROUNDING = 100  # A sum below this many eps of its terms is zero.
-
-
-@deferred(len, serial=True)
-def eigenpairs(device: Device, matrix: Array) -> tuple[Array, Array]:
-    """`eigh`, one matrix after another under `vmap` on a CPU, like the rest of LAPACK here."""
-    values, vectors = jnp.linalg.eigh(matrix)
-    return values, vectors
 
 
 class Problem(eqx.Module):

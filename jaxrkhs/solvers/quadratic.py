@@ -60,11 +60,6 @@ def newton_rank(problem: Problem) -> int:
     return min(n, max(side // k, 1))
 
 
-def own_curvatures(curvature: Curvature) -> Float[Array, "n k"]:
-    """Of each output on its own."""
-    return jnp.diagonal(curvature.matrices(), axis1=1, axis2=2)
-
-
 def _report(problem: Problem, predictions: Array, squares: Array, gap: Array) -> tuple[Array, ...]:
     objective = objectives(problem, predictions, squares)
     return objective.sum(), relative_error(problem, gap, objective)
@@ -267,7 +262,7 @@ class OnCenters(_Model):
             return _Factors(self.factorise(weights, key), weights, jnp.zeros((), weights.dtype))
 
         def solve(_: Point, at: Reading, goal: Goal, old: _Factors) -> tuple[Step, _Factors]:
-            weights = own_curvatures(at.curvature)
+            weights = at.curvature.diagonals()
             moved = jnp.abs(jnp.log((weights + faint / 10) / (old.weights + faint / 10)))
             trusted = moved.max() <= _TRUSTED
             kept = trusted | (moved.mean(axis=0).max() <= _STALE) & (old.age < _GRACE)

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .. import checks
 from ..linalg import Curvature, System, Triangle
 from ..pairwise import matrix_diagonal
 from ..tracing import Device, deferred
-from .exact import Method, magnitude, solve
+from .exact import Method, solve
 from .problem import Outcome, Point, Problem, Settings, allowance, relative_gap, share
 
 # By default the steps go on until the worst and the typical prediction on the training rows are
@@ -33,7 +34,7 @@ class Targets(NamedTuple):
             level = y[jnp.argmax(problem.weights)][None]
             level += jnp.sum(weights * (y - level), axis=0, keepdims=True) / weights.sum()
         values = jnp.where(weights > 0, y - level, 0)
-        return cls(values / magnitude(values), level, magnitude(values))
+        return cls(values / checks.magnitude(values), level, checks.magnitude(values))
 
     def outcome(
         self, problem: Problem, point: Point, report: "Report", steps: Array, broke: Array

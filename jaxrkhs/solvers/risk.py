@@ -128,6 +128,6 @@ def shortfall(
         yielded = jnp.sum((later - answer / 2) * change, axis=1, keepdims=True) < 0
         off += softness * jnp.max(jnp.abs(slopes - expected), axis=0, where=yielded, initial=0)
         if problem.intercept:
-            firmness = 1 / softness + jnp.diagonal(curvature.matrices().sum(axis=0))
+            firmness = 1 / softness + curvature.diagonals().sum(axis=0)
             off += jnp.abs(expected.sum(axis=0)) / firmness
     return jnp.max(share(off, allowed(problem, predictions)))

@@ -62,9 +62,8 @@ def norm(f: Function) -> Float[Array, ""]:
 
 @jax.jit
 def _unit(coefficients: Array) -> Array:
-    """A power of two near the largest coefficient: in this unit no square overflows."""
-    largest = lax.stop_gradient(jnp.max(jnp.abs(coefficients), initial=0))
-    return jnp.ldexp(jnp.ones_like(largest), jnp.clip(jnp.frexp(largest)[1], -100, 100))
+    """In this unit no square overflows."""
+    return checks.magnitude(coefficients.ravel())[0]
 
 
 @jax.jit

@@ -1,0 +1,153 @@
+"""The choice of the fastest form that is accurate, made from the points at run time.
+
+An x far beyond the z is far from each of them, and then the error is small beside r² itself. So
+the choice looks at z alone, and one query never changes the answer to another.
+
+The coefficients of a fit with little regularisation are large and cancel, so that K v can lose
+digits that K itself has. That is estimated from z and v, and then all of it is done in float64.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from ..tracing import Device
+from ..tracing.meshes import over_rows
+from .embedding import Embedded, Points, cost, count, take
+from .forms import COMPACT, PLAIN, UNROLLED, Form, Tiler, is_radial, scaled, typed_terms
+from .tiles import each, even_size, split
+
+Result = TypeVar("Result")
+
+# The worst error that a form may leave in a kernel value, as a share of k(x, x), by float size.
+_VALUE_ERROR = {4: 8e-5, 8: 1e-11}
+# The same for values that a factorisation will amplify.
+_PRECISE_ERROR = {4: 1e-6, 8: 1e-11}
+# The typical error that a form may leave in K v, as a share of its spread.
+_PRODUCT_ERROR = {4: 1e-4, 8: 2e-8}
+_WITNESSES, _WITNESS_WIDTH = 16, 2**17  # The rows of K v that show it, and their tiles' columns.
+
+# DIFFERENCES alone, which compiles fastest, serves up to this many features, rows, or operations.
+_FEW_FEATURES = {"cpu": 2, "gpu": 32, "tpu": 8}
+_FEW_ROWS = 4
+_LITTLE_WORK = 2**21
+_WIDE_FEATURES = 5  # From here WIDE beats DIFFERENCES.
+
+
+def with_best_form(
+    device: Device,
+    kernel: Embedded,
+    n: int,
+    z: Points,
+    body: Callable[[Tiler], Result],
+    *,
+    precise: bool = False,
+    v: Array | None = None,
+    careful: Any = True,
+) -> Result:
+    """`body(tiler)` in the fastest form that is accurate between n points and `z`.
+
+    `precise` asks for values about as good as rounding allows. With `v`, and while `careful`
+    holds, the form is also accurate for K v, and its tiles may be wider than the kernel's type.
+    Call it inside a deferred function.
+    """
+    parts = list(typed_terms(kernel, z))
+    origins = [lax.stop_gradient(x.mean(axis=0)) if is_radial(t) else None for t, x in parts]
+    guarded = v is not None and careful is not False
+    candidates = _candidates(device, kernel, n, z, precise, guarded)
+    rare = any(
+        form is Form.WIDE or form is Form.EXPANDED and t != kernel.dtype for form, t in candidates
+    )
+    unrolled = COMPACT if rare else UNROLLED
+    tilers = [
+        Tiler(dataclasses.replace(kernel, dtype=dtype), origins, form, device, unrolled)
+        for form, dtype in candidates
+    ]
+    if len(tilers) == 1:
+        return body(tilers[0])
+
+    size, errors = kernel.dtype.itemsize, jnp.zeros(len(tilers) - 1, kernel.dtype)
+    eps = np.array([tiler.cancellation for tiler in tilers[:-1]])
+    for (term, x), origin in zip(parts, origins, strict=True):
+        if origin is not None and eps.any():
+            errors += _errors(*lax.stop_gradient((term, x, origin)), eps)
+    strict = precise | (eps < np.finfo(kernel.dtype).eps)
+    accurate = errors <= np.where(strict, _PRECISE_ERROR[size], _VALUE_ERROR[size])
+    if v is not None and guarded:
+        # A typical value is off by a thirtieth of the bound on the worst, and by its own rounding.
+        typical = errors / 30 + np.array([np.finfo(t.kernel.dtype).eps for t in tilers[:-1]])
+        noise = _product_noise(*lax.stop_gradient((tilers[0], z, v)))
+        accurate &= ~(careful & (typical * noise > _PRODUCT_ERROR[size]))
+    index = _batch_maximum(jnp.argmax(jnp.append(accurate, True)))
+    # Checkpoints keep the forms that are not taken from filling memory for a derivative.
+    run = jax.checkpoint(body, prevent_cse=False) if device.differentiated else body
+    return lax.switch(index, [functools.partial(run, tiler) for tiler in tilers])
+
+
+def _candidates(
+    device: Device, kernel: Embedded, n: int, z: Points, precise: bool, guarded: bool
+) -> list[tuple[Form, np.dtype]]:
+    """The forms worth compiling, with their float types: fastest first, and last the surest."""
+    parts, own = list(typed_terms(kernel, z)), kernel.dtype
+    features = max((x.shape[1] for term, x in parts if is_radial(term)), default=0)
+    # A user's own code is run in the type that the user gave.
+    ours = all(is_radial(term) or type(term) in PLAIN for term, _ in parts)
+    widest = np.promote_types(own, device.wide) if guarded and ours else own
+    last = [(Form.DIFFERENCES, widest)]
+    if min(n, count(z)) <= _FEW_ROWS or n * count(z) * cost(kernel, z) <= _LITTLE_WORK:
+        return last
+    expanded = [(Form.EXPANDED, own)] if features > _FEW_FEATURES[device.platform] else []
+    if not expanded or features < _WIDE_FEATURES or own.itemsize >= device.wide.itemsize:
+        return expanded + ([(Form.DIFFERENCES, own)] if widest != own else []) + last
+    wide = (Form.WIDE, own) if widest == own else (Form.EXPANDED, widest)
+    return ([] if precise else expanded) + [wide] + last
+
+
+def _errors(term: Any, z: Array, origin: Array, eps: np.ndarray) -> Array:
+    """For an expansion at each `eps`, a bound on a kernel value's error, as a share of k(x, x).
+
+    A profile that is positive definite in every dimension is steepest at 0. Looking at it there
+    also tells a cusp, which turns an error of 1e-6 in r² into one of 1e-3, from a smooth peak.
+    """
+    reach = jnp.max(jnp.sum(scaled(term, z, origin, z.dtype) ** 2, axis=1))
+    r2 = (1.5 * math.sqrt(z.shape[1] + 4) * eps).astype(z.dtype) * reach
+    peak = term.profile(jnp.zeros_like(r2))
+    return jnp.abs(term.profile(r2) / peak - 1) + r2 / 16  # The last keeps it from rounding to 0.
+
+
+def _product_noise(tiler: Tiler, z: Points, v: Array) -> Array:
+    """How many times K v magnifies independent relative errors in K, against its own spread."""
+    witnesses = take(z, np.arange(0, count(z), -(-count(z) // _WITNESSES)))
+    rows = tiler.rows(witnesses)
+    v = v / jnp.maximum(jnp.max(jnp.abs(v), axis=0, keepdims=True), jnp.finfo(v.dtype).tiny)
+
+    def moments(part: tuple[Points, Array]) -> Array:
+        values = tiler.tile(rows, tiler.columns(part[0]))
+        return jnp.stack([values**2 @ part[1] ** 2, values @ part[1]])
+
+    def local(z: Points, v: Array) -> tuple[None, Array]:
+        size = even_size(len(v), _WITNESS_WIDTH)
+        return None, each(moments, (split(z, size), split(v, size, fill="constant"))).sum(axis=0)
+
+    squares, sums = over_rows(local, z, v)[1]
+    noise, signal = jnp.mean(squares, axis=0), jnp.var(sums, axis=0)
+    return jnp.sqrt(jnp.max(jnp.where(noise > 0, noise / signal, 0)))
+
+
+@jax.custom_batching.custom_vmap
+def _batch_maximum(index: Array) -> Array:
+    """One choice for a whole `vmap`, which would otherwise compute every form."""
+    return index
+
+
+@_batch_maximum.def_vmap
+def _batch_maximum_vmap(size: int, mapped: Any, index: Array) -> tuple[Array, bool]:
+    return _batch_maximum(index.max(axis=0) if mapped[0] else index), False
