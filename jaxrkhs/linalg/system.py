@@ -29,6 +29,7 @@ Operator = Callable[[Array], Array]
 # Woodbury's formula cancels by λmax / shift, so its shift stays this many eps above λmax.
 _WOODBURY_FLOOR = 4
 _REFINEMENTS = 2
+_MOST_JITTER = 2e-6  # Where float32 is the widest type, they could not take out more.
 
 
 class Curvature(NamedTuple):
@@ -109,7 +110,7 @@ class System(eqx.Module):
         whole = (pairs * gram.values[:, None, :, None]).reshape(size, size)
         # The jitter is what rounding may take from a singular matrix. It shows only in data of the
         # same float type, and there a few refinements take it out again.
-        jitter = 2 * (size + 4) * jnp.finfo(wide).eps
+        jitter = min(2 * (size + 4) * float(jnp.finfo(wide).eps), _MOST_JITTER)
         diagonal = (whole + self.shift.reshape(-1, 1)) * (1 + jitter)
         lower = lower_factor(jnp.where(jnp.eye(size, dtype=bool), diagonal, whole).T)
 

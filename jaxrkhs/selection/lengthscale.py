@@ -29,7 +29,7 @@ def median_lengthscale(x: ArrayLike) -> Float[Array, ""]:
 
 @compiled(gather=True)
 def _median(x: Array) -> Array:
-    x = x.reshape(len(x), -1)
+    x = given = x.reshape(len(x), -1)
     extents = jnp.max(jnp.abs(x - x[:1]), axis=1)
     unit = lax.stop_gradient(jnp.where(extents.max() == 0, 1, extents.max()))
     if len(x) > _SAMPLE:  # With the farthest row, so that two differ if any do.
@@ -42,4 +42,4 @@ def _median(x: Array) -> Array:
     found = lax.map(jax.checkpoint(squares), x)[np.triu_indices(len(x))]
     distances = jnp.where(found > 0, jnp.sqrt(jnp.where(found > 0, found, 1)), jnp.nan)
     median = jnp.where(jnp.any(found > 0), jnp.nanmedian(distances), 1)
-    return jnp.where(jnp.isfinite(extents).all(), unit * median, jnp.nan)
+    return jnp.where(jnp.isfinite(given).all(), unit * median, jnp.nan)

@@ -154,7 +154,7 @@ class Descender(NamedTuple):
         level, _, curvature = bend(jnp.zeros_like(first))
         fallback = jnp.where(last > 0, last, 1 / _nonzero(length(*way)))
         guess = jnp.where((curvature > 0) & jnp.isfinite(curvature), -first / curvature, fallback)
-        t = lax.stop_gradient(line_search(along, level, first, guess))
+        t = lax.stop_gradient(line_search(along, level, first, guess, level.dtype))
         if not self.reversible:
             return t
         # The search has no derivative. The root that it finds has, as one step of Newton's method.

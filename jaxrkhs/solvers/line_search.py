@@ -16,15 +16,15 @@ def line_search(
     level: Array,
     first: Array,
     guess: Array,
-    precision: Any = None,
+    precision: Any,
 ) -> Array:
     """The t at which a function stops falling, or 0 if it does not fall.
 
     `along(t)` gives its value and its slope, which at 0 are `level` and `first`. The search goes by
     slopes, which keep their digits near the minimum where values do not. `precision` is the float
-    type whose rounding the values carry, if not their own.
+    type whose rounding the values carry.
     """
-    ceiling = level + jnp.finfo(precision or level.dtype).eps ** 0.5 * jnp.abs(level)
+    ceiling = level + float(jnp.finfo(precision).eps) ** 0.5 * jnp.abs(level)
 
     def attempt(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         trials, t, low, low_slope, high, high_slope, _ = carry

@@ -264,8 +264,8 @@ class OnCenters(_Model):
         def solve(_: Point, at: Reading, goal: Goal, old: _Factors) -> tuple[Step, _Factors]:
             weights = at.curvature.diagonals()
             moved = jnp.abs(jnp.log((weights + faint / 10) / (old.weights + faint / 10)))
-            trusted = moved.max() <= _TRUSTED
-            kept = trusted | (moved.mean(axis=0).max() <= _STALE) & (old.age < _GRACE)
+            trusted = jnp.all(moved <= _TRUSTED)
+            kept = trusted | jnp.all(moved.mean(axis=0) <= _STALE) & (old.age < _GRACE)
             factors = lax.cond(kept, lambda: old._replace(age=old.age + 1), lambda: build(weights))
             step = self._solve(factors.triangles, at, goal)
             return step._replace(solved=step.solved & (trusted | ~kept)), factors

@@ -120,7 +120,8 @@ def shortfall(
     force moves f by at most `softness`, which is k(x, x) / reg.
     """
     present = problem.weights[:, None] > 0
-    off = jnp.max(jnp.abs(change), axis=0, where=present, initial=0)
+    # On a CPU the maximum of a large array passes over NaN.
+    off = jnp.max(jnp.nan_to_num(jnp.abs(change), nan=jnp.inf), axis=0, where=present, initial=0)
     if problem.loss is not None:
         answer = curvature.times(change)
         expected = problem.slopes(predictions) + answer

@@ -35,6 +35,7 @@ SOLVERS = {
 OTHERS = {
     "gram": lambda k, x, y: rk.gram(k, x).sum() + rk.diagonal(k, x).sum(),
     "matvec": lambda k, x, y: rk.matvec(k, x, x + 1, y).sum() + rk.mmd2(k, x, x + 1),
+    "small": lambda k, x, y: sum(SOLVERS[s](k, x[:99], y[:99]) for s in ("cholesky", "newton")),
     "svr": lambda k, x, y: _predicted(rk.svr(k, x, y), x),
     "project": lambda k, x, y: rk.norm(
         rk.project(rk.Function(k, x, y), rk.select_centers(k, x, 64, key=jax.random.key(0)))

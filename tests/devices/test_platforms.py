@@ -40,11 +40,12 @@ class TestOnTheCpu:
         )
         assert_close(slope.lengthscale, expected, 1e-3)
 
-    @pytest.mark.parametrize("path", ["cg", "centers"])
+    @pytest.mark.parametrize("path", ["cg", "centers", "direct"])
     def test_ridge(self, platform, path):
         x, y, z = regression(700)
         centers = x[:30] if path == "centers" else None
-        solution = rk.ridge(rk.RBF(), x, y, 0.1, solver=rk.CG(), centers=centers)
+        solver = rk.Cholesky() if path == "direct" else rk.CG()
+        solution = rk.ridge(rk.RBF(), x, y, 0.1, solver=solver, centers=centers)
         expected = oracles.ridge_predictions(oracles.rbf, x, y, 0.1, queries=z, centers=centers)
         assert_predictions(solution.predict(z), expected)
         assert solution.steps < 20

@@ -67,6 +67,7 @@ def scalar(name):
 
 
 @pytest.mark.parametrize("name", VERBS)
+@pytest.mark.slow
 def test_grad_jvp_and_vmap_in_every_input(name):
     inputs, loss = inputs_of(name), scalar(name)
     direction = oracles.random_direction(inputs)

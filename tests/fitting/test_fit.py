@@ -289,6 +289,7 @@ def test_a_tangent_in_the_targets_and_in_what_the_loss_captures():
     assert_close(tangent, oracles.directional_derivative(exact, inputs, direction, 1e-6), 2e-3)
 
 
+@pytest.mark.slow
 def test_a_large_softmax_on_centers_holds_neither_matrix():
     def fit(x, y):
         return rk.fit(rk.RBF(), x, y.astype(int), softmax, 0.5, outputs=7, centers=x[:4000])

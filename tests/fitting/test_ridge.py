@@ -248,6 +248,7 @@ def test_derivatives_in_every_input(path, x64):
 
 
 @pytest.mark.parametrize("path", ["cg", "centers"])
+@pytest.mark.slow
 def test_a_large_fit_and_its_gradient_never_store_the_matrix(path):
     def loss(kernel, x, y):
         options = dict(solver=rk.CG(rank=50)) if path == "cg" else dict(centers=x[:2000])
