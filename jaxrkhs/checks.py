@@ -153,8 +153,10 @@ def count(value: Any, name: str, least: int = 0) -> int:
 
 def weights(value: Any, x: Any, dtype: Any) -> Any:
     """One weight for each row of `x`: none negative, and not all zero. The default is ones."""
-    if value is None:
-        return np.ones(len(x), dtype) if eager() else jnp.ones(len(x), dtype)
+    if value is None and eager():
+        return np.ones(len(x), dtype)
+    if value is None:  # Or the compiler works through every sum of them itself, for minutes.
+        return jax.lax.optimization_barrier(jnp.ones(len(x), dtype))
     value = floats(array(value, "weights"), dtype)
     shape(value, "weights", (len(x),), f"x has shape {x.shape}")
     nonnegative(value, "weights")

@@ -174,3 +174,28 @@ def test_descent_from_a_fit_of_another_loss_starts_afresh():
     alpha = np.asarray(fit(jnp.exp, init=fit(jax.nn.softplus)).function.coefficients, np.float64)
     slopes = np.exp(oracles.rbf(X[:, None], X[:, None]) @ alpha) - (Y > 0)
     assert_close(0.1 * alpha, -slopes, 1e-2)
+
+
+def test_a_start_without_an_intercept_is_not_taken_for_the_answer():
+    x, y, z = regression()
+    start = rk.ridge(rk.RBF(), x, y + 3, 1.0)
+    solution = rk.ridge(rk.RBF(), x, y + 3, 1.0, intercept=True, init=start, max_steps=0)
+    expected = oracles.ridge_predictions(oracles.rbf, x, y + 3, 1.0, z, intercept=True)
+    assert_predictions(solution.predict(z), expected)
+
+
+@pytest.mark.parametrize("table", [False, True])
+def test_a_singular_kernel_interpolates_targets_in_its_span(table):
+    x = np.asarray(regression()[0])
+    y = (x.astype(float) @ [1, -2, 0.5]).astype(np.float32)
+    kernel, points = (rk.Precomputed(x @ x.T), np.arange(len(x))) if table else (rk.Linear(), x)
+    verb = rk.ridge if table else jax.jit(rk.ridge)
+    solution = verb(kernel, points, y, 0.0)
+    assert solution.converged
+    assert_predictions(solution.predict(points), y)
+
+
+@pytest.mark.parametrize("kind", ["int8", "uint32", "uint64"])
+def test_indices_of_any_integer_type(kind, x64):
+    table = np.diag(np.arange(200.0))
+    assert_close(rk.gram(rk.Precomputed(table), np.array([5, 127], kind)), np.diag([5, 127]))

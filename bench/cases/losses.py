@@ -176,9 +176,9 @@ CASES = [
     SVM("svm/a9a", "a9a", 32_561, gamma=0.05, C=1.0),
     SVM("svm/ijcnn1", "ijcnn1", 49_990, gamma=2.0, C=32.0),
     SVM("svm/magic", "magic", 14_000, gamma=0.1, C=10.0),
-    SVM("svm/covtype", "covtype", 50_000, gamma=0.3, C=10.0),
+    SVM("svm/covtype", "covtype", 50_000, gamma=0.3, C=10.0, skip=("libsvm",)),
     SVM("svm/fashion_mnist", "fashion_mnist", 20_000, gamma=0.02, C=10.0, positive=(0, 2, 4, 6)),
     SVR("svr/protein", "protein", 20_000, gamma=1.0, C=1.0),
     *(Logistic(f"logistic/magic/{t}", dtype=t) for t in ("float32", "float64")),
-    Softmax("softmax/covtype"),
+    Softmax("softmax/covtype", once=True),
 ]

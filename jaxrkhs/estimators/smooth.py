@@ -42,7 +42,7 @@ class _Smooth(KernelEstimator):
         )
         advice = self._advice + (", or use float64." if data.dtype == np.float32 else ".")
         if not np.isfinite(alpha).all():
-            raise ValueError(f"The kernel is not positive definite on X in {data.dtype}. {advice}")
+            raise ValueError(f"K is singular or not positive definite in {data.dtype}. {advice}")
         if not converged:
             message = f"{type(self).__name__} did not converge: its error is {error:.2g}. {advice}"
             warnings.warn(message, ConvergenceWarning, stacklevel=3)

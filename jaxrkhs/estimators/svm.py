@@ -175,15 +175,13 @@ class SVC(ClassifierMixin, _SupportVectors):
         X, y = self._validate(X, y)
         data, labels = self._labelled(self._training(X, sample_weight), y, self.class_weight)
         members = [np.flatnonzero(labels == i) for i in range(len(self.classes_))]
-        largest, device = (
-            sum(sorted(map(len, members))[-2:]),
-            jax.config.values["jax_default_device"],
-        )
+        largest = sum(sorted(map(len, members))[-2:])
+        device = jax.config.values["jax_default_device"]  # A thread does not inherit it.
 
         def machine(pair: tuple[int, int]) -> _Machine:
             rows = np.sort(np.concatenate([members[i] for i in pair]))
             # LIBSVM's positive class is the first; for two, scikit-learn makes it the second.
-            signs = np.where(labels[rows] == pair[len(members) == 2], 1, -1)
+            signs = np.where(labels[rows] == pair[0 if len(members) > 2 else 1], 1, -1)
             size = padding.pair_size(len(rows), largest, data.features)
             with jax.default_device(device):
                 return self._machine(svm, data, signs, rows, size)

@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike
 
 from .. import checks
 from ..kernels import Kernel
+from ..linalg import is_small
 from ..progress import interruptible
 from ..solvers import centers as on_centers
 from ..solvers.exact import CG, MAX_STEPS, Cholesky, Method, Race, choose
@@ -90,7 +91,16 @@ def ridge(
             outcome = run(Cholesky())
     else:
         outcome = run(method)
+        if solver is None and centers is None and checks.eager() and _needs_steps(outcome, n):
+            second = run(CG())
+            outcome = second if second.converged else outcome
     return deliver(request.solution(outcome), "ridge", lambda: _advice(request, outcome, cap))
+
+
+def _needs_steps(outcome: Outcome, n: int) -> bool:
+    """Whether a direct solve broke down. Steps still find a fit to a singular K that has one."""
+    readable = is_small(n) and checks.known(outcome.objective)
+    return readable and bool(np.isnan(np.asarray(outcome.objective)))
 
 
 def _factorises(problem: Problem, settings: Settings, method: Method, shape: Any) -> bool:
@@ -116,8 +126,8 @@ def _advice(request: Request, outcome: Outcome, cap: Any) -> str:
     wider = checks.wider(request.dtype)
     if np.isnan(outcome.objective):
         return (
-            f"K + reg·I is not positive definite in {request.dtype}, so the result is NaN. "
-            f"Raise reg{wider}, or see whether the kernel passes check_kernel."
+            f"K + reg·I is singular or not positive definite in {request.dtype}, so the result is "
+            f"NaN. Raise reg{wider}, or see whether the kernel passes check_kernel."
         )
     return f"Rounding in {request.dtype} allows no better. Raise reg{wider}, or loosen tol."
 

@@ -69,9 +69,9 @@ class Precomputed(Kernel):
         self.check_indices(x, "x")
         self.check_indices(z, "z")
         size, rows, columns = len(self.matrix), x.reshape(-1, 1), z.reshape(1, -1)
-        rows, columns = (i.astype(jnp.promote_types(i.dtype, jnp.int32)) for i in (rows, columns))
+        rows, columns = (i.astype(jnp.int32) if i.itemsize < 4 else i for i in (rows, columns))
         inside = (rows >= 0) & (rows < size) & (columns >= 0) & (columns < size)
-        rows, columns = jnp.clip(rows, 0, size - 1), jnp.clip(columns, 0, size - 1)
+        rows, columns = (jnp.clip(i, 0, size - 1).astype(jnp.int32) for i in (rows, columns))
         if size * size < 2**31:  # A single index fuses with the look-up, where a pair is stored.
             entries = jnp.ravel(self.matrix).at[rows * size + columns]
         else:

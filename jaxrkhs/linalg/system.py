@@ -28,8 +28,9 @@ Operator = Callable[[Array], Array]
 
 # Woodbury's formula cancels by λmax / shift, so its shift stays this many eps above λmax.
 _WOODBURY_FLOOR = 4
-_REFINEMENTS = 2
-_MOST_JITTER = 2e-6  # Where float32 is the widest type, they could not take out more.
+_REFINEMENTS = 2  # Of a direct solution, to take its jitter out.
+_MOST_JITTER = 2e-6  # They could not take out more, where float32 is the widest type.
+_INTERPOLATION_JITTER = 1e-9  # With less, the rounding of float32 targets swamps the coefficients.
 
 
 class Curvature(NamedTuple):
@@ -101,8 +102,13 @@ class System(eqx.Module):
             image = lax.cond(careful, fresh, stored, v)
         return self.curvature.root(image.astype(beta.dtype)) + self.shift * beta
 
-    def solve_directly(self, gram: Gram, rhs: Array, total: Array) -> Array:
-        """β with Σ R β = `total`, for a `small` system with one `reg`; or NaN."""
+    def solve_directly(
+        self, gram: Gram, rhs: Array, total: Array, start: Any = 0, solving: Any = True
+    ) -> Array:
+        """β with Σ R β = `total`, for a `small` system with one `reg`; or NaN.
+
+        Unless `solving`, it only gives `start` that total.
+        """
         assert gram.values is not None
         wide, size = gram.values.dtype, self.curvature.values.size
         roots = self.curvature.matrices(jnp.sqrt(self.curvature.values).astype(wide))
@@ -111,6 +117,9 @@ class System(eqx.Module):
         # The jitter is what rounding may take from a singular matrix. It shows only in data of the
         # same float type, and there a few refinements take it out again.
         jitter = min(2 * (size + 4) * float(jnp.finfo(wide).eps), _MOST_JITTER)
+        narrow = wide != self.kernel.dtype
+        if narrow:
+            jitter = jnp.where(self.reg[0] > 0, jitter, _INTERPOLATION_JITTER).astype(wide)
         diagonal = (whole + self.shift.reshape(-1, 1)) * (1 + jitter)
         lower = lower_factor(jnp.where(jnp.eye(size, dtype=bool), diagonal, whole).T)
 
@@ -120,9 +129,9 @@ class System(eqx.Module):
 
         invert, adjust = self.constrained(inverse, rhs)
         beta = adjust(invert(rhs), total)
-        for _ in range(_REFINEMENTS if wide == self.kernel.dtype else 0):
+        for _ in range(0 if narrow else _REFINEMENTS):
             beta += invert(rhs - self.apply(beta, False, gram.times))
-        return beta
+        return jnp.where(solving, beta, adjust(start + jnp.zeros_like(rhs), total))
 
     def factorise(self, jitter: Any = 0.0, label: str | None = None) -> Triangle:
         """Its Cholesky factor, for one `reg`, built tile by tile straight from the kernel."""

@@ -68,19 +68,20 @@ def solve_ridge(device: Device, problem: Problem, settings: Settings) -> Outcome
     light = rows**2 / jnp.sum(1 / jnp.maximum(weights, least), axis=0, where=weights > 0)
     squares = jnp.sum(weights * targets.values**2, axis=0)
 
-    def report(u: Array, residual: Array, preconditioned: Array, sampled: Any = None) -> Report:
+    def report(
+        u: Array, residual: Array, preconditioned: Array, sampled: Any = 0, ended: Any = False
+    ) -> Report:
+        """`sampled` is the predictions' mean square error on some rows, once the steps are over."""
         # J − J* is ½ residualᵀ H⁻¹ residual, and at least half the squared error of the
         # predictions. The preconditioner stands in for H, which makes it an estimate.
         gap = jnp.abs(jnp.sum(residual * preconditioned, axis=0)) / 2
-        gap += 0 if sampled is None else light * sampled / 2
+        gap += light * sampled / 2
         objective = (squares - jnp.sum(u * (rhs + residual), axis=0)) / 2
         square = jnp.sum(u * (rhs - residual - problem.reg[None] * span.penalised(u)), axis=0)
         variance = square / mass - jnp.sum(mean_feature * u, axis=0) ** 2
-        wrong = 2 * gap / light
-        if sampled is not None:
-            # Steps that ended of themselves may leave a gap in directions that no row sees, as
-            # between repeated centres.
-            wrong = jnp.where(steps < settings.max_steps, sampled, wrong)
+        # Steps that `ended` of themselves may leave a gap in directions that no row sees, as
+        # between repeated centres.
+        wrong = jnp.where(ended, sampled, 2 * gap / light)
         off = share(jnp.sqrt(wrong), allowance(variance, squares / mass, dtype))
         error = relative_gap(gap, objective, squares / 2, dtype)
         return Report(objective, error, _MARGIN * off, off, off).under(settings.tol)
@@ -104,7 +105,8 @@ def solve_ridge(device: Device, problem: Problem, settings: Settings) -> Outcome
         u * targets.unit + b, _MARGIN * residual * targets.unit, weights[:, 0], problem.reg,
         precondition,
     )  # fmt: skip
-    final = report(u, residual, precondition(residual), off / targets.unit[0] ** 2)
+    sampled, ended = off / targets.unit[0] ** 2, steps < settings.max_steps
+    final = report(u, residual, precondition(residual), sampled, ended)
     return targets.outcome(problem, point, final, steps, broke)
 
 

@@ -27,7 +27,7 @@ from ..tracing.meshes import row_axes
 class Cholesky:
     """Factorise K + reg·I. Time n³/3 whatever the conditioning, and memory n²/2.
 
-    Sharded inputs are gathered.
+    Up to 1024 rows it holds all of K, in float64. Sharded inputs are gathered.
     """
 
 
@@ -66,7 +66,7 @@ _DENSE_SHARE = 1 / 8  # Of the memory, that a default may spend on n²/2 numbers
 _STORED_SHARE = 1 / 20  # The same for keeping K, which saves less.
 _FACTOR_SHARE = 1 / 32  # The same for the preconditioner.
 _STORED_COST = 4  # From this many features, reading a value beats computing it.
-_BATCH_COST = 33  # The same on an accelerator, and for each batch where one would do.
+_BATCH_COST = 33  # The same on an accelerator; and, times their number, in place of batches.
 _RANK_A_ROOT = 14  # rank / √n at which building the preconditioner costs what the steps do.
 _NEGLIGIBLE = 0.25  # Eigenvalues below this share of reg do not slow the steps.
 _LOST = 0.01  # A direct solve that leaves this share of its right-hand side has broken down.
@@ -160,7 +160,7 @@ def solve(
 
     def directly(system: System, rhs: Array, start: Array, total: Array) -> Solved:
         gram, steps = Gram.of(device, system.kernel, system.x), jnp.minimum(max_steps, 1)
-        beta = jnp.where(steps > 0, system.solve_directly(gram, rhs, total), start)
+        beta = system.solve_directly(gram, rhs, total, start, steps > 0)
         residual = rhs - system.apply(beta, False, gram.times)
         excess, error = judge(system, rhs, beta, residual)
         if label is not None:

@@ -112,7 +112,7 @@ class Problem(eqx.Module):
 
 
 def rows_of(problem: Problem, *_: Any) -> int:
-    """For `compiled`."""
+    """The size by which `compiled` tells a small problem."""
     return len(problem.y)
 
 

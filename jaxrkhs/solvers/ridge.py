@@ -31,7 +31,8 @@ class Targets(NamedTuple):
         y = jnp.where(weights > 0, problem.y.astype(dtype), 0)
         level = jnp.zeros_like(y[:1])
         if problem.intercept:  # About one of the rows, so that a constant comes out exactly.
-            level = y[jnp.argmax(problem.weights)][None]
+            heaviest = jnp.arange(len(y)) == jnp.argmax(problem.weights)  # An index would gather y.
+            level = jnp.sum(y, axis=0, keepdims=True, where=heaviest[:, None])
             level += jnp.sum(weights * (y - level), axis=0, keepdims=True) / weights.sum()
         values = jnp.where(weights > 0, y - level, 0)
         return cls(values / checks.magnitude(values), level, checks.magnitude(values))

@@ -105,16 +105,16 @@ class Span(eqx.Module):
         rounded = round_coefficients(self.device, self.kernel, self.centers, alpha)
         diagonal = matrix_diagonal(self.kernel, self.centers)[:, None]
         pushed = self.pull(reg[None] * self.triangle.jitter * diagonal * alpha, jnp.zeros_like(b))
-        bias, x = self.point(precondition(pushed + residual)), self.sample(weights > 0)
+        bias, x = self.point(precondition(pushed + residual)), self.sample(weights)
         exact = product(wide, x, self.centers, alpha + bias.coefficients, careful=False)
         off = product(self.kernel, x, self.centers, rounded) - exact - bias.intercept[None]
         return Point(rounded, b.astype(self.kernel.dtype)), jnp.mean(off**2, axis=0)
 
     def sample(self, weights: Float[Array, " n"]) -> Points:
-        """A few rows, evenly spaced by weight."""
-        mass = jnp.cumsum(weights)
+        """A few rows with weight, evenly spaced among those."""
+        ranks = jnp.cumsum(weights > 0, dtype=jnp.int32)
         shares = (jnp.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS
-        return take(self.x, jnp.searchsorted(mass, shares * mass[-1]))
+        return take(self.x, jnp.searchsorted(ranks, (shares * ranks[-1]).astype(jnp.int32) + 1))
 
     def pull(self, at_centers: Array, total: Array) -> Array:
         """Φᵀ g from K(centers, x) g and Σ g."""

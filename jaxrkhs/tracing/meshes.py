@@ -24,7 +24,7 @@ from .. import checks
 _IN_ORDER = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
 # It also splits each sum into three kernels, which on a few rows only takes longer to compile.
 _WHOLE_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
-_FEW_ROWS = 1024
+_SHORT_SUM = 1024
 
 
 def mesh_of(*trees: Any) -> AbstractMesh | None:
@@ -72,7 +72,7 @@ def compiled(function: Any = None, *, gather: Any = False, rows: Any = None, **o
             return plain(*args, **kwargs)
         if jax.device_count() > 1 and mesh_of(args, kwargs) is not None:
             return ordered(*args, **kwargs)
-        return (small if rows and rows(*args) <= _FEW_ROWS else plain)(*args, **kwargs)
+        return (small if rows and rows(*args) <= _SHORT_SUM else plain)(*args, **kwargs)
 
     return call
 
