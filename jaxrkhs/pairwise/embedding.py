@@ -1,5 +1,6 @@
 """From the user's kernel and arrays to what the engine takes: checked, with feature maps run."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +22,9 @@ different features, a pair of `Points`."""
 _COARSEST_ROUNDING = 0.01
 
 
-class Embedded(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Embedded:
     """A kernel without its feature maps, and the float type to evaluate it in."""
 
     kernel: Kernel

@@ -19,7 +19,10 @@ ACCURACY = {4: 2e-3, 8: 1e-6}
 _ROUNDING = 100  # A sum below this many eps of its terms is zero.
 
 
-class Problem(eqx.Module):
+# A plain dataclass, as every call builds one, and a module is slower to build and to read.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Problem:
     """J[f, b] = Σᵢ weightsᵢ · loss(f(xᵢ) + b, yᵢ) + (reg / 2) ‖f‖², for f with k outputs.
 
     `loss` takes a prediction of shape (k,) and a row of `y`; `None` is ½‖prediction − y‖².
@@ -123,7 +126,9 @@ class Point(NamedTuple):
     intercept: Float[Array, " k"]
 
 
-class Settings(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Settings:
     """How to run a solver. A `tol` of NaN stands for the default: whatever `ACCURACY` needs."""
 
     tol: Float[Array, ""]
