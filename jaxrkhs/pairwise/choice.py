@@ -32,13 +32,14 @@ _VALUE_ERROR = {4: 8e-5, 8: 1e-11}
 # The same for values that a factorisation will amplify.
 _PRECISE_ERROR = {4: 1e-6, 8: 1e-11}
 # The typical error that a form may leave in K v, as a share of its spread.
-_PRODUCT_ERROR = {4: 1e-4, 8: 2e-8}
+PRODUCT_ERROR = {4: 1e-4, 8: 2e-8}
 _WITNESSES, _WITNESS_WIDTH = 16, 2**17  # The rows of K v that show it, and their tiles' columns.
 
 # DIFFERENCES alone, which compiles fastest, serves up to this many features, rows, or operations.
 _FEW_FEATURES = {"cpu": 2, "gpu": 32, "tpu": 8}
 _FEW_ROWS = 4
-_LITTLE_WORK = 2**21
+_TINY_WORK, _TINY_DIFFERENTIATED_WORK = 2**19, 2**14  # Its derivative has a sum for each feature.
+_LITTLE_WORK = 2**21  # Up to here, one other form is enough.
 _WIDE_FEATURES = 5  # From here WIDE beats DIFFERENCES.
 
 
@@ -59,12 +60,16 @@ def with_best_form(
     holds, the form is also accurate for K v, and its tiles may be wider than the kernel's type.
     Call it inside a deferred function.
     """
+    guarded, work = v is not None and careful is not False, n * count(z) * cost(kernel, z)
+    widest = _widest(device, kernel, z) if guarded else kernel.dtype
+    if work <= _LITTLE_WORK and widest != kernel.dtype:  # That costs less than finding out.
+        kernel, guarded = dataclasses.replace(kernel, dtype=widest), False
     parts = list(typed_terms(kernel, z))
     origins = [lax.stop_gradient(x.mean(axis=0)) if is_radial(t) else None for t, x in parts]
-    guarded = v is not None and careful is not False
-    candidates = _candidates(device, kernel, n, z, precise, guarded)
+    candidates = _candidates(device, kernel, n, z, precise, widest)
     rare = any(
-        form is Form.WIDE or form is Form.EXPANDED and t != kernel.dtype for form, t in candidates
+        form is Form.WIDE or form is Form.EXPANDED and (t != kernel.dtype or work <= _LITTLE_WORK)
+        for form, t in candidates
     )
     unrolled = COMPACT if rare else UNROLLED
     tilers = [
@@ -85,30 +90,35 @@ def with_best_form(
         # A typical value is off by a thirtieth of the bound on the worst, and by its own rounding.
         typical = errors / 30 + np.array([np.finfo(t.kernel.dtype).eps for t in tilers[:-1]])
         noise = _product_noise(*lax.stop_gradient((tilers[0], z, v)))
-        accurate &= ~(careful & (typical * noise > _PRODUCT_ERROR[size]))
+        accurate &= ~(careful & (typical * noise > PRODUCT_ERROR[size]))
     index = _batch_maximum(jnp.argmax(jnp.append(accurate, True)))
     # Checkpoints keep the forms that are not taken from filling memory for a derivative.
     run = jax.checkpoint(body, prevent_cse=False) if device.differentiated else body
     return lax.switch(index, [functools.partial(run, tiler) for tiler in tilers])
 
 
+def _widest(device: Device, kernel: Embedded, z: Points) -> np.dtype:
+    """A user's own code is run in the type that the user gave."""
+    ours = all(is_radial(term) or type(term) in PLAIN for term, _ in typed_terms(kernel, z))
+    return np.promote_types(kernel.dtype, device.wide) if ours else kernel.dtype
+
+
 def _candidates(
-    device: Device, kernel: Embedded, n: int, z: Points, precise: bool, guarded: bool
+    device: Device, kernel: Embedded, n: int, z: Points, precise: bool, widest: np.dtype
 ) -> list[tuple[Form, np.dtype]]:
     """The forms worth compiling, with their float types: fastest first, and last the surest."""
-    parts, own = list(typed_terms(kernel, z)), kernel.dtype
-    features = max((x.shape[1] for term, x in parts if is_radial(term)), default=0)
-    # A user's own code is run in the type that the user gave.
-    ours = all(is_radial(term) or type(term) in PLAIN for term, _ in parts)
-    widest = np.promote_types(own, device.wide) if guarded and ours else own
+    own, work = kernel.dtype, n * count(z) * cost(kernel, z)
+    features = max((x.shape[1] for t, x in typed_terms(kernel, z) if is_radial(t)), default=0)
     last = [(Form.DIFFERENCES, widest)]
-    if min(n, count(z)) <= _FEW_ROWS or n * count(z) * cost(kernel, z) <= _LITTLE_WORK:
+    little = work <= _LITTLE_WORK
+    tiny = work <= (_TINY_DIFFERENTIATED_WORK if device.differentiated else _TINY_WORK)
+    if min(n, count(z)) <= _FEW_ROWS or tiny or little and features < _WIDE_FEATURES:
         return last
     expanded = [(Form.EXPANDED, own)] if features > _FEW_FEATURES[device.platform] else []
     if not expanded or features < _WIDE_FEATURES or own.itemsize >= device.wide.itemsize:
         return expanded + ([(Form.DIFFERENCES, own)] if widest != own else []) + last
-    wide = (Form.WIDE, own) if widest == own else (Form.EXPANDED, widest)
-    return ([] if precise else expanded) + [wide] + last
+    wide = [(Form.WIDE, own) if widest == own else (Form.EXPANDED, widest)]
+    return (wide if precise else expanded if little else expanded + wide) + last
 
 
 def _errors(term: Any, z: Array, origin: Array, eps: np.ndarray) -> Array:
@@ -123,10 +133,14 @@ def _errors(term: Any, z: Array, origin: Array, eps: np.ndarray) -> Array:
     return jnp.abs(term.profile(r2) / peak - 1) + r2 / 16  # The last keeps it from rounding to 0.
 
 
+def witnesses(tree: Any) -> Any:
+    """A few evenly spaced rows."""
+    return take(tree, slice(None, None, -(-count(tree) // _WITNESSES)))
+
+
 def _product_noise(tiler: Tiler, z: Points, v: Array) -> Array:
     """How many times K v magnifies independent relative errors in K, against its own spread."""
-    witnesses = take(z, np.arange(0, count(z), -(-count(z) // _WITNESSES)))
-    rows = tiler.rows(witnesses)
+    rows = tiler.rows(witnesses(z))
     v = v / jnp.maximum(jnp.max(jnp.abs(v), axis=0, keepdims=True), jnp.finfo(v.dtype).tiny)
 
     def moments(part: tuple[Points, Array]) -> Array:
