@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from .. import checks
 from ..fitting import Solution, svm, svr
-from ..kernels import Precomputed
+from ..kernels import Kernel, Precomputed
 from ..pairwise import gram
 from ..tracing import call_afresh
 from . import padding
@@ -25,6 +26,7 @@ _GAP_A_TOL = 0.1  # scikit-learn's default `tol` then asks for the verbs' defaul
 _LEAST_GAP = 100  # In eps. LIBSVM takes a `tol` beyond the float type's reach without a word.
 # With so many features and so few rows, all of K costs less than the blocks of a few rounds.
 _COSTLY_FEATURES, _STORED_ROWS = 256, 6144
+_SHARED_MEMORY = 1 / 20  # The share that the matrices of the classes may take.
 _PAIRS_AT_ONCE = 2  # The pair steps of one use a single core, while the other computes its kernel.
 
 
@@ -35,6 +37,40 @@ class _Machine(NamedTuple):
     steps: np.ndarray
     error: np.ndarray
     converged: np.ndarray
+
+
+class _Group(NamedTuple):
+    """Rows of a fit, the size that they fill up to, and perhaps their Gram matrix."""
+
+    rows: np.ndarray
+    size: int
+    gram: jax.Array | None = None
+
+
+def _stores(data: Training, size: int) -> bool:
+    return data.features >= _COSTLY_FEATURES and size <= _STORED_ROWS
+
+
+def _shared_classes(data: Training, members: list[np.ndarray]) -> list[_Group]:
+    """Each class with its Gram matrix for all its pairs; or none, where that would not pay."""
+    size = padding.fit_size(max(map(len, members)), data.features)
+    alike = len(members) > 2 and 2 * min(map(len, members)) > size
+    fits = checks.affordable(len(members) * size**2, data.dtype, _SHARED_MEMORY)
+    if not (alike and fits and _stores(data, 2 * size)):
+        return []
+    with jax.enable_x64(data.dtype == np.float64):
+        return [_Group(rows, size, gram(data.kernel, data.points(rows, size))) for rows in members]
+
+
+def _gram(kernel: Kernel, x: jax.Array, *own: jax.Array) -> jax.Array:
+    """K(x, x), where those of the two halves of x may be known."""
+    if not own:
+        return gram(kernel, x)
+    between, half = gram(kernel, *jnp.split(x, 2)), len(x) // 2
+    whole = jnp.empty((len(x), len(x)), between.dtype)  # `jnp.block` would write it all twice.
+    for i, block in enumerate([own[0], between, between.T, own[1]]):
+        whole = jax.lax.dynamic_update_slice(whole, block, (i // 2 * half, i % 2 * half))
+    return whole
 
 
 class _SupportVectors(KernelEstimator):
@@ -57,7 +93,7 @@ class _SupportVectors(KernelEstimator):
         return self.support_[:, None] if self._precomputed else self.support_vectors_
 
     def _machine(
-        self, verb: Callable[..., Solution], data: Training, y: Any, rows: np.ndarray, size: int
+        self, verb: Callable[..., Solution], data: Training, y: Any, groups: list[_Group]
     ) -> _Machine:
         gap = _GAP_A_TOL * number(self.tol, "tol", zero=False)
         options = {
@@ -68,20 +104,22 @@ class _SupportVectors(KernelEstimator):
             "progress": bool(self.verbose),
         }
 
-        def solve(x: Any, y: Any, weights: Any) -> tuple[Any, ...]:
+        def solve(x: Any, y: Any, weights: Any, *own: Any) -> tuple[Any, ...]:
             kernel = data.kernel
-            if data.features >= _COSTLY_FEATURES and size <= _STORED_ROWS:
-                kernel, x = Precomputed(gram(kernel, x)), np.arange(size, dtype=np.int32)
+            if _stores(data, len(x)):
+                kernel, x = Precomputed(_gram(kernel, x, *own)), np.arange(len(x), dtype=np.int32)
             found = verb(kernel, x, y, weights=weights, **options)
             alpha = found.function.coefficients
             return alpha, found.intercept, found.steps, found.error, found.converged
 
         # An eager call would drop the rows that are not support vectors, and with them their order.
-        padded = data.padded(checks.floats(y, data.dtype), rows, size)
+        parts = (data.padded(checks.floats(y[g.rows], data.dtype), g.rows, g.size) for g in groups)
+        padded = map(np.concatenate, zip(*parts, strict=True))
+        own = [group.gram for group in groups if group.gram is not None]
         with jax.enable_x64(data.dtype == np.float64):
-            alpha, *rest = jax.device_get(call_afresh(solve, *padded))
-        support = np.flatnonzero(alpha[: len(rows)])
-        return _Machine(rows[support], alpha[support], *rest)
+            alpha, *rest = jax.device_get(call_afresh(solve, *padded, *own))
+        rows = np.concatenate([padding.with_copies(group.rows, group.size) for group in groups])
+        return _Machine(rows[alpha != 0], alpha[alpha != 0], *rest)
 
     def _review(self, data: Training, machines: list[_Machine]) -> None:
         errors = np.array([machine.error for machine in machines])
@@ -175,16 +213,19 @@ class SVC(ClassifierMixin, _SupportVectors):
         X, y = self._validate(X, y)
         data, labels = self._labelled(self._training(X, sample_weight), y, self.class_weight)
         members = [np.flatnonzero(labels == i) for i in range(len(self.classes_))]
-        largest = sum(sorted(map(len, members))[-2:])
+        largest, shared = sum(sorted(map(len, members))[-2:]), _shared_classes(data, members)
         device = jax.config.values["jax_default_device"]  # A thread does not inherit it.
 
         def machine(pair: tuple[int, int]) -> _Machine:
-            rows = np.sort(np.concatenate([members[i] for i in pair]))
             # LIBSVM's positive class is the first; for two, scikit-learn makes it the second.
-            signs = np.where(labels[rows] == pair[0 if len(members) > 2 else 1], 1, -1)
-            size = padding.pair_size(len(rows), largest, data.features)
+            signs = np.where(labels == pair[0 if len(members) > 2 else 1], 1, -1)
+            if shared:
+                groups = [shared[i] for i in pair]
+            else:
+                rows = np.sort(np.concatenate([members[i] for i in pair]))
+                groups = [_Group(rows, padding.pair_size(len(rows), largest, data.features))]
             with jax.default_device(device):
-                return self._machine(svm, data, signs, rows, size)
+                return self._machine(svm, data, signs, groups)
 
         first, *others = self._pairs()
         machines = [machine(first)]  # By itself, so that the others find its program compiled.
@@ -290,7 +331,7 @@ class SVR(RegressorMixin, _SupportVectors):
         data, y = self._training(X, sample_weight), checks.array(y, "y")
         verb = functools.partial(svr, epsilon=number(self.epsilon, "epsilon"))
         size = padding.fit_size(len(y), data.features)
-        machine = self._machine(verb, data, y, np.arange(len(y)), size)
+        machine = self._machine(verb, data, y, [_Group(np.arange(len(y)), size)])
         self._review(data, [machine])
         self._keep(data, machine.rows, [machine])
         self.dual_coef_, self.n_iter_ = machine.coefficients[None], int(machine.steps)

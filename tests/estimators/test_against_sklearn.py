@@ -53,9 +53,13 @@ def test_svc(k, kernel):
         assert_allclose(*(model.decision_function(z) for model in both), atol=1e-4)
 
 
-def test_many_features_take_a_stored_matrix():
-    x, z = np.tile(X, 64), np.tile(Z, 64)
-    ours, theirs = (kind(tol=1e-8).fit(x, labels(3)) for kind in (SVC, svm.SVC))
+@pytest.mark.parametrize("n", [90, 600], ids=["for each pair", "shared by the pairs"])
+def test_many_features_take_a_stored_matrix(n):
+    rng = np.random.default_rng(1)
+    x, z, weights = np.tile(rng.normal(size=(n, 4)), 64), np.tile(Z, 64), rng.uniform(0.5, 2, n)
+    y = np.digitize(x[:, 0] + rng.normal(size=n) / 3, [-0.4, 0.4])
+    ours, theirs = (kind(tol=1e-8).fit(x, y, weights) for kind in (SVC, svm.SVC))
+    assert_array_equal(ours.support_, theirs.support_)
     assert_allclose(ours.decision_function(z), theirs.decision_function(z), atol=1e-4)
 
 
