@@ -12,6 +12,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ["XLA_FLAGS"] = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
 os.environ["PJRT_NPROC"] = "8"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers of `pytest -n` share a card.
 
 hypothesis.settings.register_profile(
     "quick",

@@ -177,7 +177,7 @@ def test_export():
 def test_inside_a_users_shard_map(size):
     x, z, v = operands(*size)
     rows, whole = PartitionSpec("rows"), PartitionSpec()
-    mesh = Mesh(np.array(jax.devices()[:2]), ("rows",))
+    mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("rows",))
     sharded = jax.shard_map(
         product, mesh=mesh, in_specs=(whole, rows, whole, whole), out_specs=rows
     )
