@@ -132,7 +132,11 @@ def require(value: Any, name: str, test: Callable[[Any], Any], what: str) -> Non
 
 def finite(value: Any, name: str) -> None:
     if is_float(value):
-        require(value, name, lambda v: (v < np.inf) & (v > -np.inf), "finite")
+        require(value, name, _is_finite, "finite")
+
+
+def _is_finite(v: Any) -> Any:
+    return jnp.isfinite(v) if isinstance(v, jax.Array) else np.isfinite(v)
 
 
 def nonnegative(value: Any, name: str) -> None:
@@ -185,6 +189,11 @@ def device_memory() -> int:
     """The bytes of memory that the default device has."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def affordable(numbers: float, dtype: Any, share: float) -> bool:
+    """Whether so many numbers take at most this share of the memory."""
+    return numbers * np.dtype(dtype).itemsize <= share * device_memory()
 
 
 def fits_in_memory(numbers: float, dtype: Any, what: str, alternative: str) -> None:

@@ -181,7 +181,7 @@ def _logdet(system: System, triangle: Triangle) -> Array:
 @deferred(_footprint)
 def _smooth_logdet(device: Device, system: System) -> Array:
     wide = widened(device, system)
-    _, logdet = solve_and_logdet(device, wide, jnp.zeros_like(wide.shift))
+    _, logdet = solve_and_logdet(wide, jnp.zeros_like(wide.shift))
     return logdet.astype(system.kernel.dtype)
 
 

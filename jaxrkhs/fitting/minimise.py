@@ -9,7 +9,6 @@ from jax import lax
 from jaxtyping import Array
 
 from .. import checks
-from ..linalg import is_small
 from ..progress import interruptible
 from ..solvers import newton, preconditioned
 from ..solvers.exact import CG, Cholesky
@@ -65,9 +64,7 @@ def _minimise(
         taken = outcome.steps
     else:
         outcome, taken = solve_descent(held, settings, plan)
-    coupled = problem.loss is not None and problem.outputs > 1
-    small = is_small(len(problem.y) * (problem.outputs if coupled else 1))
-    method = Cholesky() if small else CG(newton_rank(held) if coupled else None)
+    method = Cholesky() if held.small else CG(newton_rank(held) if held.coupled else None)
     outcome = differentiable(smooth(method), outcome, problem, Memo(settings.key))
     if problem.intercept:
         # Outside the implicit rule, which then never meets the direction that J is flat in.

@@ -2,7 +2,7 @@
 
 from .cg import Iterate, conjugate_gradients
 from .cholesky import Triangle, cholesky, dense_blocks, tile_size
-from .dense import Gram, is_small
+from .gram import Gram, is_small
 from .lowrank import LowRank, pivoted_cholesky
 from .system import Curvature, System
 

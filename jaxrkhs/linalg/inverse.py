@@ -17,9 +17,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .. import checks
-from ..pairwise import matrix
+from ..pairwise import matrix, matrix_diagonal
 from ..tracing import Device
-from .cholesky import Triangle, cholesky, dense_blocks, place, tile_size
+from .cholesky import Triangle, place
 from .system import System
 
 # A squared pivot below this share of its diagonal entry is mostly rounding; by float size.
@@ -78,10 +78,10 @@ def widened(device: Device, tree: Any) -> Any:
     return dataclasses.replace(tree, kernel=dataclasses.replace(tree.kernel, dtype=device.wide))
 
 
-def solve_and_logdet(device: Device, system: System, v: Array) -> tuple[Array, Array]:
+def solve_and_logdet(system: System, v: Array) -> tuple[Array, Array]:
     """(K + reg·W⁻¹)⁻¹ v and log |K + reg·W⁻¹|, on the rows of positive weight. Time n³/3."""
     weights = system.curvature.values
-    solved, logdet = _solve_and_logdet(*_factorise(device, system), jnp.where(weights > 0, v, 0))
+    solved, logdet = _solve_and_logdet(*_factorise(system), jnp.where(weights > 0, v, 0))
     return weights * solved, logdet - weights_logdet(system)
 
 
@@ -91,9 +91,9 @@ def weights_logdet(system: System) -> Array:
     return jnp.sum(jnp.log(jnp.where(weights > 0, weights, system.shift)))
 
 
-def solve_and_diagonal(device: Device, system: System, v: Array) -> tuple[Array, Array]:
+def solve_and_diagonal(system: System, v: Array) -> tuple[Array, Array]:
     """Q v and the diagonal of Q. Time n³."""
-    return _solve_and_diagonal(*_factorise(device, system), v)
+    return _solve_and_diagonal(*_factorise(system), v)
 
 
 class _Held(NamedTuple):
@@ -112,21 +112,20 @@ class _Held(NamedTuple):
         return jnp.where(jnp.isnan(self.triangle.logdet), jnp.nan, 1 / self.roots)
 
 
-def _factorise(device: Device, system: System) -> tuple[Array, _Held]:
+def _factorise(system: System) -> tuple[Array, _Held]:
     """M, which only carries derivatives, and its factor."""
     gram = matrix(system.kernel, system.x, precise=True)
-    n, dtype = len(gram), gram.dtype
-    eye = jnp.eye(n, dtype=bool)
-    carrier = system.curvature.values * gram + jnp.where(eye, system.shift, 0)
+    carrier = system.curvature.values * gram + jnp.diag(system.shift[:, 0])
 
-    gram, weights, shift = lax.stop_gradient((gram, system.curvature.values, system.shift))
-    largest = jnp.max(jnp.diagonal(gram))
-    negligible = jnp.finfo(dtype).eps ** 2 * shift / jnp.where(largest > 0, largest, 1)
-    roots = jnp.sqrt(jnp.where(weights > 0, weights, negligible))
-    symmetric, size = roots * gram * roots.T + jnp.where(eye, shift, 0), tile_size(device, n)
-    triangle = cholesky(dense_blocks(symmetric, size), n, size, dtype, None)
-    diagonal = roots[:, 0] ** 2 * jnp.diagonal(gram) + shift[:, 0]
-    return carrier, _Held(vetted(triangle, diagonal), roots, weights > 0)
+    system = lax.stop_gradient(system)
+    weights, shift = system.curvature.values, system.shift
+    diagonal = matrix_diagonal(system.kernel, system.x)[:, None]
+    largest = jnp.where(diagonal.max() > 0, diagonal.max(), 1)
+    roots = jnp.sqrt(
+        jnp.where(weights > 0, weights, jnp.finfo(gram.dtype).eps ** 2 * shift / largest)
+    )
+    triangle = vetted(system.factorise(None, roots=roots), (roots**2 * diagonal + shift)[:, 0])
+    return carrier, _Held(triangle, roots, weights > 0)
 
 
 @jax.custom_jvp

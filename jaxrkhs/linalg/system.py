@@ -16,11 +16,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..pairwise import Embedded, Points, count, matrix, product, split, take, transposed_times
+from ..pairwise import Embedded, Points, count, matrix, split, take, transposed_times
 from ..progress import pressed
 from ..tracing import Device
 from .cholesky import Triangle, cholesky, dense_blocks, tile_size
-from .dense import Gram, is_small
+from .gram import Gram, is_small
 from .lapack import lower_factor, substitute
 from .lowrank import LowRank
 
@@ -89,18 +89,10 @@ class System(eqx.Module):
         reg = self.reg[None]
         return jnp.where((reg > 0) | (self.curvature.values > 0), reg, 1)
 
-    def apply(self, beta: Array, careful: Any = True, stored: Operator | None = None) -> Array:
-        """(R K R + shift) β. Steps that need no care may use a `stored` K."""
-
-        def fresh(v: Array) -> Array:
-            return product(self.kernel, self.x, None, v, careful)
-
-        v = self.curvature.root(beta)
-        if stored is None or careful is False:
-            image = (stored or fresh)(v)
-        else:
-            image = lax.cond(careful, fresh, stored, v)
-        return self.curvature.root(image.astype(beta.dtype)) + self.shift * beta
+    def apply(self, gram: Gram, beta: Array, careful: Any = False) -> Array:
+        """(R K R + shift) β."""
+        root = self.curvature.root
+        return root(gram.times(root(beta), careful).astype(beta.dtype)) + self.shift * beta
 
     def solve_directly(
         self, gram: Gram, rhs: Array, total: Array, start: Any = 0, solving: Any = True
@@ -130,16 +122,21 @@ class System(eqx.Module):
         invert, adjust = self.constrained(inverse, rhs)
         beta = adjust(invert(rhs), total)
         for _ in range(0 if narrow else _REFINEMENTS):
-            beta += invert(rhs - self.apply(beta, False, gram.times))
+            beta += invert(rhs - self.apply(gram, beta))
         return jnp.where(solving, beta, adjust(start + jnp.zeros_like(rhs), total))
 
-    def factorise(self, jitter: Any = 0.0, label: str | None = None) -> Triangle:
-        """Its Cholesky factor, for one `reg`, built tile by tile straight from the kernel."""
+    def factorise(
+        self, jitter: Any = 0.0, label: str | None = None, roots: Array | None = None
+    ) -> Triangle:
+        """Its Cholesky factor, for one `reg`, built tile by tile straight from the kernel.
+
+        `roots` may stand in for R.
+        """
         n, dtype = count(self.x), self.kernel.dtype
         # The factor may leave this deferred function, so its shape cannot depend on the platform
         # that a program is exported for.
         size = tile_size(Device(jax.default_backend()), n)
-        roots = jnp.sqrt(self.curvature.values[:, 0]).astype(dtype)
+        roots = (jnp.sqrt(self.curvature.values) if roots is None else roots)[:, 0].astype(dtype)
         points, roots, shift = split((self.x, roots, self.shift[:, 0].astype(dtype)), size)
 
         def block(i: Array, j: Array) -> Array:

@@ -9,7 +9,7 @@ from .embedding import Embedded, Points, admit, cost, count, embed, take
 from .forms import Tiler
 from .matmul import transposed_times
 from .matrices import matrix, matrix_diagonal
-from .products import product, stored_product
+from .products import product
 from .public import check_kernel, diagonal, gram, matvec
 from .sparse import sparse_product
 from .tiles import as_vector, even_size, join, split
@@ -34,7 +34,6 @@ __all__ = [
     "product",
     "sparse_product",
     "split",
-    "stored_product",
     "take",
     "transposed_times",
     "with_best_form",

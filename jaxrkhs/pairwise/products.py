@@ -1,5 +1,6 @@
 """K(x, z) v, tile by tile."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float
 
 from ..tracing import Device, deferred
 from ..tracing.meshes import across, row_axes
-from .choice import with_best_form
+from .choice import PRODUCT_ERROR, with_best_form, witnesses
 from .embedding import Embedded, Points, count, take
 from .forms import Form, Tiler
 from .matmul import transposed_times
@@ -128,6 +129,14 @@ def stored_product(device: Device, kernel: Embedded, x: Points) -> Callable[[Arr
         _pairs(count(points)),
     )
     return lambda v: _symmetric(lambda place, i, j: tiles[place], size, v.astype(kernel.dtype))
+
+
+def is_accurate(device: Device, kernel: Embedded, x: Points, v: Array, image: Array) -> Array:
+    """Whether `image` is as close to K(x, x) v as a careful product, going by a few rows."""
+    wide = dataclasses.replace(kernel, dtype=jnp.promote_types(kernel.dtype, device.wide))
+    exact = product(wide, witnesses(x), x, v.astype(kernel.dtype))
+    off = jnp.sqrt(jnp.mean((witnesses(image) - exact) ** 2, axis=0))
+    return jnp.all(off <= PRODUCT_ERROR[kernel.dtype.itemsize] * exact.std(axis=0))
 
 
 def _pairs(tiles: int) -> tuple[Array, Array]:

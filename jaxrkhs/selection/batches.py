@@ -14,7 +14,6 @@ from jaxtyping import Array, Float, Int
 
 from ..pairwise import Embedded, Points, join, matrix, matrix_diagonal, take
 from ..solvers.problem import Problem
-from ..tracing import Device
 from .criteria import leave_one_out, log_likelihoods, mean_square
 
 WHOLE = 1000  # Up to so many rows, every step takes them all.
@@ -45,12 +44,12 @@ def draw(
     return rows, jnp.where(repeated, 0, weights[rows])
 
 
-def score(device: Device, problem: Problem, likelihood: bool) -> Array:
+def score(problem: Problem, likelihood: bool) -> Array:
     """The criterion, for one row and one column, on all the rows or on a batch from `draw`."""
     if problem.weights.ndim == 1:
         if likelihood:
-            return -log_likelihoods(device, problem).mean() / jnp.sum(problem.weights > 0)
-        return mean_square(leave_one_out(device, problem), problem.weights).mean()
+            return -log_likelihoods(problem).mean() / jnp.sum(problem.weights > 0)
+        return mean_square(leave_one_out(problem), problem.weights).mean()
 
     def core(rows: tuple[Points, Array, Array]) -> Array:
         def part(start: int) -> Problem:
@@ -58,8 +57,8 @@ def score(device: Device, problem: Problem, likelihood: bool) -> Array:
             return dataclasses.replace(problem, x=x, y=y, weights=weights)
 
         if likelihood:  # That of the core, given the rest.
-            return log_likelihoods(device, part(0)) - log_likelihoods(device, part(_CORE))
-        return leave_one_out(device, part(0))[:_CORE]
+            return log_likelihoods(part(0)) - log_likelihoods(part(_CORE))
+        return leave_one_out(part(0))[:_CORE]
 
     # In turn, as two batched calls of LAPACK can wait for each other's threads for ever.
     cores = lax.map(core, (problem.x, problem.y, problem.weights))

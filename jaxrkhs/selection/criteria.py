@@ -98,22 +98,20 @@ def _log_marginal_likelihood(problem: Problem) -> Array:
 @deferred(lambda problem: MATRICES * problem.footprint)
 def in_own_type(device: Device, problem: Problem, measure: Callable[..., Array]) -> Array:
     """`measure`, computed in the widest float type and rounded back; NaN for bad values."""
-    result = measure(device, widened(device, problem)) * jnp.where(problem.valid(), 1, jnp.nan)
+    result = measure(widened(device, problem)) * jnp.where(problem.valid(), 1, jnp.nan)
     return result.astype(problem.kernel.dtype)
 
 
-def leave_one_out(device: Device, problem: Problem) -> Float[Array, "n k"]:
+def leave_one_out(problem: Problem) -> Float[Array, "n k"]:
     """The fit leaves reg·Q y of y, with Q = (K W + reg)⁻¹, and reg·Qᵢᵢ of a change in yᵢ."""
     weights = problem.weights[:, None]
 
     def residuals(system: System, y: Array) -> Array:
         if not problem.intercept:
-            solved, diagonal = solve_and_diagonal(device, system, y)
+            solved, diagonal = solve_and_diagonal(system, y)
             return solved / diagonal[:, None]
         y = y - lax.stop_gradient(jnp.sum(weights * y, axis=0, keepdims=True) / weights.sum())
-        solved, diagonal = solve_and_diagonal(
-            device, system, jnp.hstack([y, jnp.ones_like(weights)])
-        )
+        solved, diagonal = solve_and_diagonal(system, jnp.hstack([y, jnp.ones_like(weights)]))
         # The intercept takes the rank-one part u (W u)ᵀ / Σ W u out of Q, where u = Q 1.
         solved, u = solved[:, :-1], solved[:, -1:]
         share = u / jnp.sum(weights * u)
@@ -124,12 +122,12 @@ def leave_one_out(device: Device, problem: Problem) -> Float[Array, "n k"]:
     return _for_each_reg(residuals, problem)
 
 
-def log_likelihoods(device: Device, problem: Problem) -> Float[Array, " k"]:
+def log_likelihoods(problem: Problem) -> Float[Array, " k"]:
     """The log marginal likelihood of each column."""
     constant = jnp.sum(problem.weights > 0) * math.log(2 * math.pi)
 
     def likelihoods(system: System, y: Array) -> Array:
-        alpha, logdet = solve_and_logdet(device, system, y)
+        alpha, logdet = solve_and_logdet(system, y)
         return -(jnp.sum(y * alpha, axis=0, keepdims=True) + logdet + constant) / 2
 
     return _for_each_reg(likelihoods, problem)[0]

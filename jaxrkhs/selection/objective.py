@@ -148,7 +148,7 @@ def _footprint(problem: Problem) -> int:
 
 
 def _wide_value(device: Device, problem: Problem, likelihood: bool) -> Array:
-    value = batches.score(device, widened(device, problem), likelihood)
+    value = batches.score(widened(device, problem), likelihood)
     value = value if likelihood else jnp.log(value + jnp.finfo(value.dtype).tiny)
     return value.astype(problem.kernel.dtype)
 

@@ -126,8 +126,8 @@ def _path(problem: Problem, regs: Array, shape: tuple[int, ...]) -> tuple[Array,
     return loo_mse.reshape(len(regs), *shape), spectrum
 
 
-def _loo_mse(device: Device, problem: Problem) -> Array:
-    return mean_square(leave_one_out(device, problem), problem.weights)
+def _loo_mse(problem: Problem) -> Array:
+    return mean_square(leave_one_out(problem), problem.weights)
 
 
 @deferred(lambda problem, regs: MATRICES * problem.footprint)

@@ -30,7 +30,7 @@ def hessian(span: Span, curvature: Curvature, reg: Array) -> Callable[[Array, An
         def image(precise: bool) -> Array:
             return span.sweep(point, lambda p, rows: rows.times(p), curvature, precise)[0]
 
-        if span.kernel.dtype == span.device.wide:
+        if span.always_precise:
             return image(True) + reg[None] * span.penalised(u)
         pulled = lax.cond(careful | delicate, lambda: image(True), lambda: image(False))
         return pulled + reg[None] * span.penalised(u)

@@ -16,10 +16,10 @@ from jaxtyping import Array, Float
 from .. import checks
 from ..linalg import Curvature
 from ..linalg.lapack import eigenpairs
-from ..pairwise import count, matrix, product, take, transposed_times
+from ..pairwise import count, matrix, take, transposed_times
 from . import centers
 from .descent import length
-from .exact import default_rank, keep_if_faster, low_rank
+from .exact import default_rank, low_rank
 from .problem import Point, Problem, share
 from .quadratic import OnCenters, OnRows, Reading
 from .risk import objectives, relative_error
@@ -90,8 +90,6 @@ class Flattened:
         n, dtype, weights = count(problem.x), problem.kernel.dtype, problem.weights
         system = problem.system(Curvature(weights[:, None]))
         low = low_rank(system, min(default_rank(n, dtype), _LARGEST_RANK), key)
-        small = model.gram.values is not None
-        self.stored = None if small else keep_if_faster(model.device, system, batches)
         factor = low.factor.reshape(-1, n)
         mean = factor @ weights / weights.sum() * problem.intercept
         inner = (factor - mean[:, None]) * weights[None] @ (factor - mean[:, None]).T
@@ -116,24 +114,11 @@ class Flattened:
         kept += (mu / weights.sum())[None] * problem.intercept + low.leftover[:, None]
         self.peak = jnp.max(weights[:, None] * kept, axis=0)
 
-    def _values(self, alpha: Array, batch: Batch, part: Problem) -> Array:
-        """f at the rows of the batch."""
-        gram, stored = self.model.gram, self.stored
-        if gram.values is not None:
-            return batch.of(gram.values) @ alpha
-
-        def fresh() -> Array:
-            others = None if batch.rows is None else gram.x
-            return product(gram.kernel, part.x, others, alpha, batch.careful)
-
-        if stored is None:
-            return fresh()
-        return lax.cond(batch.careful, fresh, lambda: batch.of(stored(alpha)))
-
     def __call__(self, point: Point, table: list, batch: Batch, stiffness: Array) -> Direction:
         whole, wide = self.model.problem, self.model.device.wide
         part, (alpha, b), reg = batch.problem(whole), point, whole.reg[None]
-        values = self._values(alpha, batch, part).astype(wide)
+        rows = None if batch.rows is None else jnp.minimum(batch.rows, len(alpha) - 1)
+        values = self.model.gram.times(alpha.astype(wide), batch.careful, rows)
         own, features = batch.of((alpha, self.features))
         predictions = values + b[None]
         r = part.slopes(predictions) + reg * own

@@ -6,6 +6,7 @@ is factorised in the widest type, and needs no such steps.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,10 +18,9 @@ from jaxtyping import Array
 
 from .. import checks
 from ..linalg import Gram, Iterate, LowRank, System, Triangle, conjugate_gradients, pivoted_cholesky
-from ..pairwise import cost, count, stored_product
+from ..pairwise import count
 from ..progress import report
 from ..tracing import Device, deferred
-from ..tracing.meshes import row_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,10 +63,7 @@ _SHARDED_CROSSOVER = 1000  # Up to here it is worth gathering the rows for it.
 _COLUMNS_A_PASS = 24  # So many columns double the cost of a step.
 _ROWS_A_STEP = 100  # A factorisation costs about n / this many steps.
 _DENSE_SHARE = 1 / 8  # Of the memory, that a default may spend on n²/2 numbers.
-_STORED_SHARE = 1 / 20  # The same for keeping K, which saves less.
 _FACTOR_SHARE = 1 / 32  # The same for the preconditioner.
-_STORED_COST = 4  # From this many features, reading a value beats computing it.
-_BATCH_COST = 33  # The same on an accelerator; and, times their number, in place of batches.
 _RANK_A_ROOT = 14  # rank / √n at which building the preconditioner costs what the steps do.
 _NEGLIGIBLE = 0.25  # Eigenvalues below this share of reg do not slow the steps.
 _LOST = 0.01  # A direct solve that leaves this share of its right-hand side has broken down.
@@ -79,13 +76,11 @@ MAX_STEPS = 2000
 def choose(n: int, columns: int, regs: int, dtype: Any, sharded: bool = False) -> Method:
     """The fastest method for this size on the default device."""
     limit = _CROSSOVER[jax.default_backend()] * (1 + (columns - 1) / _COLUMNS_A_PASS)
-    if (sharded and n > _SHARDED_CROSSOVER) or not _affordable(n * n / 2, dtype, _DENSE_SHARE):
+    if (sharded and n > _SHARDED_CROSSOVER) or not checks.affordable(
+        n * n / 2, dtype, _DENSE_SHARE
+    ):
         return CG()
     return Cholesky() if n <= limit / math.sqrt(regs) else Race(regs * n // _ROWS_A_STEP + 20)
-
-
-def _affordable(numbers: float, dtype: Any, share: float) -> bool:
-    return numbers * jnp.dtype(dtype).itemsize <= share * checks.device_memory()
 
 
 def default_rank(n: int, dtype: Any) -> int:
@@ -102,17 +97,6 @@ def low_rank(system: System, rank: int | None, key: Array) -> LowRank:
     return pivoted_cholesky(
         system.kernel, system.x, most, checks.wrap_key(key), weights, negligible
     )
-
-
-def keep_if_faster(
-    device: Device, system: System, batches: int = 1
-) -> Callable[[Array], Array] | None:
-    """v ↦ K v from a stored K, where that fits and beats computing one of so many batches again."""
-    kernel, x = system.kernel, system.x
-    least = _STORED_COST if device.platform == "cpu" and batches == 1 else _BATCH_COST * batches
-    fits = _affordable(count(x) ** 2 / 2, kernel.dtype, _STORED_SHARE)
-    worth = cost(kernel, x) >= least and fits and not row_axes()
-    return stored_product(device, kernel, x) if worth else None
 
 
 class Solved(NamedTuple):
@@ -142,12 +126,12 @@ def solve(
     start = jnp.zeros_like(rhs) if start is None else start
     total = jnp.zeros_like(rhs[0]) if total is None else total
 
-    def run(system: System, precondition: Any, stored: Any, cap: Array, *vectors: Array) -> Solved:
+    def run(system: System, precondition: Any, gram: Gram, cap: Array, *vectors: Array) -> Solved:
         rhs, start, total = vectors
         precondition, adjust = system.constrained(precondition, rhs)
         return Solved(
             *conjugate_gradients(
-                lambda beta, careful: system.apply(beta, careful, stored),
+                functools.partial(system.apply, gram),
                 precondition,
                 rhs,
                 lambda beta, residual, _: judge(system, rhs, beta, residual),
@@ -158,10 +142,10 @@ def solve(
             )
         )
 
-    def directly(system: System, rhs: Array, start: Array, total: Array) -> Solved:
-        gram, steps = Gram.of(device, system.kernel, system.x), jnp.minimum(max_steps, 1)
+    def directly(gram: Gram, system: System, rhs: Array, start: Array, total: Array) -> Solved:
+        steps = jnp.minimum(max_steps, 1)
         beta = system.solve_directly(gram, rhs, total, start, steps > 0)
-        residual = rhs - system.apply(beta, False, gram.times)
+        residual = rhs - system.apply(gram, beta)
         excess, error = judge(system, rhs, beta, residual)
         if label is not None:
             steps *= ~report(label, steps, steps, jnp.array(True), error=error.max())
@@ -170,14 +154,16 @@ def solve(
         return Solved(Iterate(beta, residual, excess), steps, lost & (steps > 0))
 
     def factorised(system: System, triangle: Any, *vectors: Array) -> tuple[Solved, Any]:
+        if system.small and triangle is None:
+            gram = Gram.of(device, system.kernel, system.x)
+            return by_column(functools.partial(directly, gram), system, *vectors), None
         if len(system.reg) > 1:
             return by_column(
                 lambda *one: factorised(one[0], None, *one[1:])[0], system, *vectors
             ), None
-        if system.small and triangle is None:
-            return directly(system, *vectors), None
         triangle = system.factorise(label=label) if triangle is None else triangle
-        solved = run(system, lambda v: triangle.solve(v).astype(v.dtype), None, max_steps, *vectors)
+        gram = Gram(device, system.kernel, system.x)
+        solved = run(system, lambda v: triangle.solve(v).astype(v.dtype), gram, max_steps, *vectors)
         return solved._replace(broke=solved.broke | (triangle.jitter > 0)), triangle
 
     if isinstance(method, Cholesky):
@@ -185,7 +171,9 @@ def solve(
     rank = method.rank if isinstance(method, CG) else None
     cap = jnp.minimum(max_steps, method.steps) if isinstance(method, Race) else max_steps
     woodbury = system.woodbury(device, low_rank(system, rank, key)) if rank != 0 else lambda v: v
-    first = run(system, woodbury, keep_if_faster(device, system), cap, rhs, start, total)
+    first = run(
+        system, woodbury, Gram.kept(device, system.kernel, system.x), cap, rhs, start, total
+    )
     if isinstance(method, CG) or not method.finish:
         return first, None
 
@@ -199,6 +187,8 @@ def solve(
 
 def by_column(function: Callable[..., Solved], system: Any, *vectors: Array) -> Solved:
     """`function(system, *vectors)` for each `reg` in turn, with its own column of the vectors."""
+    if len(system.reg) == 1:
+        return function(system, *vectors)
 
     def one(item: tuple[Array, ...]) -> Solved:
         reg, *own = (x[..., None] for x in item)

@@ -183,7 +183,7 @@ def solve_descent(
     device: Device, problem: Problem, settings: Settings, plan: Plan
 ) -> tuple[Outcome, Array]:
     """The outcome, whose steps count those of a resumed run; and the steps taken now."""
-    model, optimizer = model_of(device, problem), plan.optimizer or Momentum()
+    model, optimizer = model_of(device, problem, plan.batches), plan.optimizer or Momentum()
     n, dtype, wide = len(problem.y), problem.kernel.dtype, device.wide
 
     # The units come from f = 0, so that a resumed run has the same.

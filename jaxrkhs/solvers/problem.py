@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..linalg import Curvature, System
+from ..linalg import Curvature, System, is_small
 from ..linalg.lapack import eigenpairs
 from ..pairwise import Embedded, Points, count
 from ..tracing import Program
@@ -42,6 +42,16 @@ class Problem:
     @property
     def footprint(self) -> int:
         return count(self.x) * count(self.x if self.centers is None else self.centers)
+
+    @property
+    def coupled(self) -> bool:
+        """Whether the loss ties the outputs into one system."""
+        return self.loss is not None and self.outputs > 1
+
+    @property
+    def small(self) -> bool:
+        """Whether its systems on all the rows are solved outright."""
+        return is_small(len(self.y) * (self.outputs if self.coupled else 1))
 
     def losses(self, predictions: Float[Array, "n k"]) -> Float[Array, " n"]:
         """The weighted loss of each row."""

@@ -14,12 +14,12 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .. import checks
-from ..linalg import Curvature, Gram, LowRank, System, Triangle, conjugate_gradients, is_small
+from ..linalg import Curvature, Gram, LowRank, System, Triangle, conjugate_gradients
 from ..linalg.centers import round_coefficients
 from ..pairwise import count, matrix_diagonal, product, take
 from ..tracing import Device
 from .centers import hessian
-from .exact import default_rank, keep_if_faster, low_rank
+from .exact import default_rank, low_rank
 from .problem import Point, Problem, allowance, share
 from .risk import Line, by_system, centred, objectives, relative_error
 from .span import Span
@@ -108,9 +108,9 @@ class OnRows(_Model):
     gram: Gram
 
     @classmethod
-    def of(cls, device: Device, problem: Problem) -> "OnRows":
+    def of(cls, device: Device, problem: Problem, batches: int) -> "OnRows":
         diagonal = matrix_diagonal(problem.kernel, problem.x).astype(device.wide)
-        return cls(device, problem, diagonal, Gram.of(device, problem.kernel, problem.x))
+        return cls(device, problem, diagonal, Gram.of(device, problem.kernel, problem.x, batches))
 
     def enter(self, point: Point) -> Point:
         """A row of weight 0 has no part in the minimiser."""
@@ -148,24 +148,24 @@ class OnRows(_Model):
     def prepare(self, key: Array) -> tuple[Callable[..., tuple[Step, Any]], Any]:
         """`solve(point, reading, goal, memory)`, and the memory to begin with."""
         problem = self.problem
-        if is_small(count(problem.x) * problem.outputs):
+        if problem.small:
             inner = self._directly
         else:
             system = problem.system(Curvature(problem.weights[:, None]))
             low = low_rank(system, newton_rank(problem), key)
-            inner = functools.partial(self._in_steps, low, keep_if_faster(self.device, system))
+            inner = functools.partial(self._in_steps, low)
         return lambda *now: (self._solve(inner, *now[:-1]), None), None
 
     def _directly(self, system: System, rhs: Array, total: Array, _: Any) -> tuple[Array, ...]:
         beta = system.solve_directly(self.gram, rhs, total)
-        return beta, rhs - system.apply(beta, False, self.gram.times), jnp.isfinite(beta).all()
+        return beta, rhs - system.apply(self.gram, beta), jnp.isfinite(beta).all()
 
     def _in_steps(
-        self, low: LowRank, stored: Any, system: System, rhs: Array, total: Array, judge: Any
+        self, low: LowRank, system: System, rhs: Array, total: Array, judge: Any
     ) -> tuple[Array, ...]:
         precondition, adjust = system.constrained(system.woodbury(self.device, low), rhs)
         (beta, residual, excess), _, _ = conjugate_gradients(
-            lambda beta, _: system.apply(beta, False, stored), precondition, rhs, judge,
+            lambda beta, _: system.apply(self.gram, beta), precondition, rhs, judge,
             _INNER_STEPS, start=adjust(jnp.zeros_like(rhs), total), coupled=True, verify=False,
         )  # fmt: skip
         return beta, residual, excess[0] <= 1
@@ -320,5 +320,7 @@ class OnCenters(_Model):
         return Step(d, line, excess[0] <= 1)
 
 
-def model_of(device: Device, problem: Problem) -> OnRows | OnCenters:
-    return (OnRows if problem.centers is None else OnCenters).of(device, problem)
+def model_of(device: Device, problem: Problem, batches: int = 1) -> OnRows | OnCenters:
+    if problem.centers is None:
+        return OnRows.of(device, problem, batches)
+    return OnCenters.of(device, problem)

@@ -35,7 +35,8 @@ class Targets(NamedTuple):
             level = jnp.sum(y, axis=0, keepdims=True, where=heaviest[:, None])
             level += jnp.sum(weights * (y - level), axis=0, keepdims=True) / weights.sum()
         values = jnp.where(weights > 0, y - level, 0)
-        return cls(values / checks.magnitude(values), level, checks.magnitude(values))
+        unit = checks.magnitude(values)
+        return cls(values / unit, level, unit)
 
     def outcome(
         self, problem: Problem, point: Point, report: "Report", steps: Array, broke: Array

@@ -47,6 +47,7 @@ _SKETCH_BLOCKS = 8  # Blocks of rows that join the Gram matrix in one product.
 # The least jitter, by the size of the float. A derivative needs more: its right-hand side comes
 # rounded to that float, and the weak directions of the span would magnify the rounding.
 _LEAST_JITTER, _DERIVATIVE_JITTER = {4: 1e-12, 8: 1e-15}, {4: 1e-9, 8: 1e-15}
+_FEW_PAIRS = 2**20  # A pass over so many takes a few milliseconds in any type.
 _SAMPLED_ROWS = 256  # The effects of rounding and jitter are measured on so many rows.
 
 
@@ -69,9 +70,15 @@ class Span(eqx.Module):
         least = (_DERIVATIVE_JITTER if derivative else _LEAST_JITTER)[kernel.dtype.itemsize]
         jitter = jnp.clip(1e-4 * eps * strain**3, least, 10 * eps)
         _, triangle = factorise_span(device, kernel, centers, jnp.nan_to_num(jitter))
-        signs = jax.random.rademacher(jax.random.key(0), (count(centers), 1), device.wide)
+        signs = np.random.default_rng(0).choice([-1, 1], (count(centers), 1)).astype(device.wide)
         noise = jnp.sum(triangle.forward(2 * eps * peak * signs) ** 2)
         return cls(kernel, problem.x, centers, triangle, noise, problem.intercept, device)
+
+    @property
+    def always_precise(self) -> bool:
+        """Whether a pass in the kernel's own type would save nothing worth its compilation."""
+        pairs = count(self.x) * count(self.centers)
+        return self.kernel.dtype == self.device.wide or pairs <= _FEW_PAIRS
 
     def delicate(self, weights: Array, reg: Array) -> Array:
         """Whether `noise`, over all rows, is felt beside `reg`: then steps must be precise."""
@@ -189,10 +196,13 @@ class Span(eqx.Module):
         n, m, wide = count(self.x), count(self.centers), self.device.wide
         wanted = max(int(np.clip(n / m / _SKETCH_BALANCE, *_SKETCH_ROWS) * m), _SMALLEST_SKETCH)
         flip, shuffle = jax.random.split(key)
-        signs = jnp.sqrt(weights) * jax.random.rademacher(flip, (n,), weights.dtype)
-        size = tile_size(self.device, self.size)
-
-        wanted //= shards()
+        signs, size, wanted = (
+            jnp.sqrt(weights),
+            tile_size(self.device, self.size),
+            wanted // shards(),
+        )
+        if mixed := n > wanted * shards():  # Otherwise each row keeps a place of its own.
+            signs *= jax.random.rademacher(flip, (n,), weights.dtype)
 
         def body(tile: Callable[[Points], Array], points: Points, factors: Array) -> Any:
             height = factors.shape[1]
@@ -200,7 +210,8 @@ class Span(eqx.Module):
             together = even_size(slots, _SKETCH_BLOCKS)
             groups = -(-slots // together)
             rounds = -(-len(factors) // (groups * together))
-            order = jax.random.permutation(shuffle, rounds * groups * together)
+            order = jnp.arange(rounds * groups * together)
+            order = jax.random.permutation(shuffle, order) if mixed else order
 
             def slot(members: Array) -> tuple[Array, Array]:
                 def add(sums: tuple[Array, Array], i: Array) -> Any:
