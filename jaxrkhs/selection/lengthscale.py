@@ -39,7 +39,21 @@ def _median(x: Array) -> Array:
     def squares(row: Array) -> Array:
         return jnp.sum(((x - row[None]) / unit) ** 2, axis=1)
 
-    found = lax.map(jax.checkpoint(squares), x)[np.triu_indices(len(x))]
-    distances = jnp.where(found > 0, jnp.sqrt(jnp.where(found > 0, found, 1)), jnp.nan)
-    median = jnp.where(jnp.any(found > 0), jnp.nanmedian(distances), 1)
+    found = lax.map(jax.checkpoint(squares), x).ravel()  # Each pair twice, which moves no median.
+    equal = jnp.sum(found == 0)
+    middle = _ranked(found, (len(found) + equal) // 2 + jnp.array([-1, 0]))
+    median = jnp.sqrt(jnp.where(equal < len(found), middle, 1)).mean()
     return jnp.where(jnp.isfinite(given).all(), unit * median, jnp.nan)
+
+
+def _ranked(values: Float[Array, " n"], ranks: Array) -> Array:
+    """`sort(values)[ranks]` for values that are not negative, found bit by bit with no sorting."""
+    width = 8 * values.dtype.itemsize
+    bits = lax.bitcast_convert_type(lax.stop_gradient(values), f"int{width}")[None]
+
+    def refine(i: Array, known: Array) -> Array:
+        trial = known | 1 << (width - 2 - i).astype(bits.dtype)
+        return jnp.where(jnp.sum(bits < trial[:, None], 1, jnp.int32) <= ranks, trial, known)
+
+    wanted = lax.fori_loop(0, width - 1, refine, jnp.zeros(len(ranks), bits.dtype))
+    return values[jnp.argmax(bits == wanted[:, None], axis=1)]

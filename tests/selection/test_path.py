@@ -73,3 +73,10 @@ def test_the_median_lengthscale_is_positive_with_repeated_rows():
     assert rk.median_lengthscale([[3.0, 4.0]]) == 1
     sorted_rows = np.linspace(0, 1, 3000, dtype=np.float32)[:, None]
     assert_close(rk.median_lengthscale(sorted_rows), np.median(pdist(sorted_rows)), 0.05)
+
+
+@pytest.mark.parametrize("n", [2, 3, 4, 7])
+def test_the_median_lengthscale_of_odd_and_even_counts_and_its_derivative(n, x64):
+    x = normal(n, n, 3)
+    assert_close(rk.median_lengthscale(x), np.median(pdist(x)))
+    assert_gradient(jax.grad(rk.median_lengthscale)(x), lambda x: np.median(pdist(x)), x)
