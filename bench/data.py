@@ -25,6 +25,7 @@ SHAPES = {
     "elevators": Shape(16_599, 18),
     "fashion_mnist": Shape(30_000, 784, 10, raw_spread=0.3, unit=255.0),
     "ijcnn1": Shape(141_691, 22, 2, raw_spread=0.2),
+    "keggdirected": Shape(48_827, 20),
     "kin40k": Shape(40_000, 8),
     "magic": Shape(19_020, 10, 2),
     "nycflights": Shape(273_853, 8),

@@ -173,6 +173,7 @@ class Softmax(Case):
 
 
 CASES = [
+    SVM("svm/n200", "magic", 200, gamma=0.1, C=10.0, skip=("ours_no_intercept",), brief=True),
     SVM("svm/a9a", "a9a", 32_561, gamma=0.05, C=1.0),
     SVM("svm/ijcnn1", "ijcnn1", 49_990, gamma=2.0, C=32.0),
     SVM("svm/magic", "magic", 14_000, gamma=0.1, C=10.0),

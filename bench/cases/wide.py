@@ -54,6 +54,10 @@ FAMILIES = {
 }
 
 
+def risk(f, y):
+    return jnp.sum((f.at_centers() - y) ** 2) + REG * rk.squared_norm(f)
+
+
 class Ours:
     """Each takes the kernel and the data."""
 
@@ -75,11 +79,11 @@ class Ours:
     def project(k, p):
         return rk.project(rk.Function(k, p.x, p.y), p.x[::CENTERS])(p.z)
 
-    def descend(k, p):
-        def functional(f):
-            return jnp.sum((f.at_centers() - p.y) ** 2) + REG * rk.squared_norm(f)
+    def grad(k, p):
+        return rk.grad(risk)(rk.Function(k, p.x, p.y), p.y).coefficients
 
-        f = rk.Function(k, p.x, jnp.zeros_like(p.y))
+    def descend(k, p):
+        f, functional = rk.Function(k, p.x, jnp.zeros_like(p.y)), lambda f: risk(f, p.y)
         return rk.descend(functional, f, optax.sgd(RATE), tol=0, max_steps=STEPS).predict(p.z)
 
     def ridge(k, p):
@@ -90,6 +94,9 @@ class Ours:
 
     def fit(k, p):
         return rk.fit(k, p.x, p.y > 0, optax.sigmoid_binary_cross_entropy, REG).predict(p.z)
+
+    def solve(k, p):
+        return rk.factor(k, p.x, REG).solve(p.y)
 
     def variance(k, p):
         return rk.factor(k, p.x, REG).variance(p.z[::CENTERS])
@@ -102,6 +109,9 @@ class Ours:
 
     def ridge_path(k, p):
         return rk.ridge_path(k, p.x, p.y, REGS).loo_mse
+
+    def median(k, p):
+        return rk.median_lengthscale(p.x / p.scale)
 
 
 def lower(gram, shift=REG):
@@ -147,6 +157,9 @@ class Plain:
         centers = p.x[::CENTERS]
         return k(p.z, centers) @ solve(lower(k(centers, centers), 1e-4), k(centers, p.x) @ p.y)
 
+    def grad(k, p):
+        return 2 * (times(k, p.x, p.x, p.y) - p.y + REG * p.y)
+
     def descend(k, p):
         def step(alpha, _):
             return alpha - 2 * RATE * (gram @ alpha - p.y + REG * alpha), None
@@ -171,6 +184,9 @@ class Plain:
             alpha -= (r - root * solve(lower(root[:, None] * gram * root), root * (gram @ r))) / REG
         return k(p.z, p.x) @ alpha
 
+    def solve(k, p):
+        return solve(lower(k(p.x, p.x)), p.y)
+
     def variance(k, p):
         return 1 - jnp.sum(whiten(lower(k(p.x, p.x)), k(p.x, p.z[::CENTERS])) ** 2, axis=0)
 
@@ -189,6 +205,10 @@ class Plain:
         residuals = vectors @ (inverse * (p.y @ vectors)[:, None]) / (vectors**2 @ inverse)
         return jnp.mean(residuals**2, axis=0)
 
+    def median(k, p):
+        x = p.x[:1000]
+        return jnp.sqrt(jnp.median(squares(x, x, p.scale)[np.triu_indices(len(x), 1)]))
+
 
 @dataclass
 class Wide(Case):
@@ -198,14 +218,14 @@ class Wide(Case):
     stages: tuple[str, ...] = ("eager", "jit", "grad", "vmap")
 
     def inputs(self, data):
-        p = data.split("elevators" if self.n <= 5000 else "nycflights", self.n, self.n)
+        p = data.split("keggdirected" if self.n <= 5000 else "nycflights", self.n, self.n)
         scale = np.full(p["x"].shape[1], np.sqrt(p["x"].shape[1]))
         scales = np.outer([0.7, 0.8, 0.9, 1], scale)
         return {"x": p["x"], "y": p["y"], "z": p["x_test"], "scale": scale, "scales": scales}
 
     def time(self, p, clock, verb, kernel):
         def function(scale, x, y, z):
-            return verb(kernel(scale), SimpleNamespace(x=x, y=y, z=z))
+            return verb(kernel(scale), SimpleNamespace(x=x, y=y, z=z, scale=scale))
 
         transformed = {
             "eager": function,
@@ -236,8 +256,8 @@ def case(verb, family, n, *stages):
     return Wide(f"wide/{verb}/{family}/{n}", verb, family, n, *stages, brief=True)
 
 
-MATRIX_FREE = "matvec", "norm", "mmd2"
-CUBIC = "fit", "variance", "loo_residuals", "likelihood", "ridge_path"
+MATRIX_FREE = "matvec", "norm", "mmd2", "grad"
+CUBIC = "fit", "solve", "variance", "loo_residuals", "likelihood", "ridge_path"
 CASES = [
     *(case(v, f, n) for v in ("gram", "matvec", "ridge") for f in FAMILIES for n in (200, 5000)),
     *(case("diagonal", "polynomial", n) for n in (200, 5000)),
@@ -247,5 +267,7 @@ CASES = [
         for n in (200, 5000)
     ),
     *(case(verb, "rbf", n) for verb in CUBIC for n in (200, 2000)),
+    *(case("median", "rbf", n) for n in (200, 1000)),
     *(case(verb, "rbf", 50_000, ("jit", "grad")) for verb in MATRIX_FREE),
+    *(case(verb, "rbf", 50_000, ("jit",)) for verb in ("project", "centers")),
 ]
