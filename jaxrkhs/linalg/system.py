@@ -150,14 +150,15 @@ class System(eqx.Module):
         """v ↦ (R F Fᵀ R + μ)⁻¹ v, for K ≈ F Fᵀ. What F leaves of K's diagonal joins reg in μ."""
         factor, weights = low.factor, self.curvature.matrices().astype(self.kernel.dtype)
         blocks, block, n = factor.shape
-        classes = weights.shape[1]
+        # Laid out before the loops, so that XLA sees that a derivative's are the fit's own.
+        classes, weights = weights.shape[1], weights.reshape(n, -1).T
 
         # The inner matrix Fᵀ W F is ordered by block of F, then class, then column of the block.
         def inner_tile(i: Array, j: Array) -> Array:
             def one(weight: Array) -> Array:
                 return (factor[i] * weight[None, :]) @ factor[j].T
 
-            tiles = lax.map(one, weights.reshape(n, -1).T).reshape(classes, classes, block, block)
+            tiles = lax.map(one, weights).reshape(classes, classes, block, block)
             return tiles.transpose(0, 2, 1, 3).reshape(classes * block, -1)
 
         def fill(i: Array, inner: Array) -> Array:

@@ -59,6 +59,8 @@ class Problem:
 
     def slopes(self, predictions: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """Its derivative in the prediction."""
+        if self.loss is None:  # It is linear, so that its own derivative needs no predictions.
+            return self.weights[:, None] * jnp.subtract(*self._rows(predictions))
         return self._weighted(jax.vmap(jax.grad(self._loss))(*self._rows(predictions)))
 
     def curvature(self, predictions: Float[Array, "n k"]) -> Curvature:
