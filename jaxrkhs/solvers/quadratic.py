@@ -92,9 +92,9 @@ class _Model:
         b = v[-1] if self.problem.intercept else jnp.zeros_like(v[0])
         return Point(v[: len(self.diagonal)], b)
 
-    def faithful(self, point: Point) -> Any:
-        """Whether a minimiser of this model is one of the problem as it was given."""
-        return True
+    def balanced(self, slopes: Array) -> Array:
+        """A softmax's slopes add up to 0. Only reg would resist what rounding leaves of that."""
+        return centred(slopes, self.problem.is_shift_invariant())
 
     def origin(self) -> Point:
         zeros = jnp.zeros((len(self.diagonal), self.problem.outputs), self.device.wide)
@@ -128,7 +128,7 @@ class OnRows(_Model):
         alpha = self.leave(point).coefficients.astype(self.device.wide)
         values = self.gram.times(alpha)
         predictions = values + point.intercept[None]
-        slopes = problem.slopes(predictions).astype(alpha.dtype)
+        slopes = self.balanced(problem.slopes(predictions).astype(alpha.dtype))
         r, curvature = slopes + problem.reg[None] * alpha, problem.curvature(predictions)
         if problem.loss is None:
             # As from ridge's other solvers, which keep Σ α = 0; anything else adds what it costs.
@@ -246,7 +246,9 @@ class OnCenters(_Model):
             (problem.y, problem.weights),
             True,
         )
-        gradient = pulled + problem.reg[None] * self.span.penalised(self.stack(point))
+        gradient = self.balanced(pulled) + problem.reg[None] * self.span.penalised(
+            self.stack(point)
+        )
         g, total = self.unstack(gradient)
         gap = _gap(problem, g**2, total, self.diagonal.max())
         objective, error = _report(problem, predictions, point.coefficients**2, gap)
