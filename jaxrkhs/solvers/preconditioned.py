@@ -168,9 +168,11 @@ def _review(run: _Run, optimizer: Any, least: Array) -> tuple[_Run, Array]:
         strikes=jnp.where(size < run.smallest / 2, 0, run.strikes),
         waited=waited,
     )
+    # Batches see J while it falls, so `best` can lie out of reach of a short pass from `safe`.
+    stuck = ~first & jnp.all(run.begun == run.safe) & (run.objective <= run.worst + rounding)
     back = run._replace(
         coefficients=run.safe, optimizer=optimizer.init(run.safe), damping=run.damping / 2,
-        table=[jnp.zeros_like(a) for a in run.table],
+        table=[jnp.zeros_like(a) for a in run.table], best=jnp.where(stuck, ceiling, run.best),
     )  # fmt: skip
     shown, run = jnp.where(sound, run.objective, run.best), select(sound, kept, back)
     return run._replace(
