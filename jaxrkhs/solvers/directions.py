@@ -22,7 +22,7 @@ from .descent import length
 from .exact import default_rank, keep_if_faster, low_rank
 from .problem import Point, Problem, share
 from .quadratic import OnCenters, OnRows, Reading
-from .risk import objectives, relative_error
+from .risk import allowed, objectives, relative_error
 
 _LARGEST_RANK = 1024  # Beyond this the eigenvectors cost more than the passes that they save.
 _SAMPLE = 2048  # Rows on which the largest eigenvalue that is left is estimated.
@@ -30,6 +30,9 @@ _POWER_STEPS, _POWER_MARGIN = 8, 1.25  # So few steps come this close to an eige
 _FLOOR = 100  # Eigenvalues below this many eps of the largest are rounding.
 # A sketch overstates no direction by more than the first, nor understates one by the second.
 _SKETCH_MOST, _SKETCH_LEAST = 12, 0.3
+_UNSEEN_MARGIN = (
+    2  # A few points on the fringe have most of the error, so the rows may understate it.
+)
 
 
 class Batch(NamedTuple):
@@ -59,6 +62,15 @@ class Direction(NamedTuple):
     size: Float[Array, " k"]  # Its share of the gradient's square, in units of slopes² / weights.
     stiffness: Array  # On this batch.
     rate: Array  # See `Pace`.
+
+
+class Estimate(NamedTuple):
+    """How far a point is from the minimiser."""
+
+    change: Float[Array, "n k"]  # What would make the predictions on the rows exact, roughly.
+    error: Array
+    unseen: Any = 0.0  # The typical such change off the rows, over what is allowed.
+    faithful: Any = True  # See `OnCenters.faithful`.
 
 
 def table(problem: Problem, batches: int) -> list[Array]:
@@ -109,6 +121,7 @@ class Flattened:
         top += (n / len(rows) - 1) * jnp.maximum(top - jnp.diagonal(rest) @ v**2, 0)
         floor = _FLOOR * jnp.finfo(dtype).eps * (weights @ model.diagonal) + jnp.finfo(dtype).tiny
         self.tail = jnp.maximum(_POWER_MARGIN * top, jnp.max(weights * low.leftover)) + floor
+        self.leftover = jnp.mean(weights * low.leftover) + floor / (_FLOOR * n)
 
         # The largest diagonal entry of the flattened K, which sets the noise of a batch.
         mu = self.tail + problem.reg / stiffness
@@ -156,8 +169,25 @@ class Flattened:
         rate = step * shift / mu[0]
         return Direction(vector * step[None] / stiffness, table, objective, size, seen, rate)
 
-    def estimate(self, point: Point, at: Reading, stiffness: Array) -> tuple[Array, Array]:
-        """The change that would make the predictions exact, roughly; and the `error`."""
+    def _unseen(self, change: Array, stiffness: Array) -> Float[Array, " k"]:
+        """The RMS, off the rows, of the function that makes this `change` on them.
+
+        Where reg is small it can be many times the change. Each row stands in for an unseen point:
+        with H the hat matrix of ridge on F, the other rows give it ((H c)ᵢ − Hᵢᵢ cᵢ) / (1 − Hᵢᵢ).
+        """
+        problem, dtype = self.model.problem, self.features.dtype
+        weights, change = problem.weights[:, None], change.astype(dtype)
+        inverse = (1 / (self.values + (self.leftover + problem.reg / stiffness)[None])).astype(
+            dtype
+        )
+        constant = problem.intercept / weights.sum()
+        fitted = self.features @ (inverse * transposed_times(self.features, weights * change))
+        fitted += constant * jnp.sum(weights * change, axis=0, keepdims=True)
+        own = weights * (self.features**2 @ inverse + constant)
+        others = (fitted - own * change) / jnp.maximum(1 - own, _FLOOR * jnp.finfo(dtype).eps)
+        return jnp.sqrt(jnp.mean(others.astype(self.values.dtype) ** 2, axis=0, where=weights > 0))
+
+    def estimate(self, point: Point, at: Reading, stiffness: Array) -> Estimate:
         problem, reg = self.model.problem, self.model.problem.reg[None]
         # A row's r over its curvature; but a row with less than reg / k(x, x) moves f less.
         faint = reg / self.model.diagonal.max()
@@ -169,12 +199,13 @@ class Flattened:
         else:
             change = -at.curvature.times(at.gradient, 1 / (at.curvature.values + faint))
             change -= at.images[2]
+        unseen = share(self._unseen(change, stiffness), allowed(problem, at.predictions))
         if problem.intercept:  # f and b can be wrong in ways that cancel on the rows.
             mu = (self.tail + problem.reg / stiffness)[None]
             give = jnp.sum(self.mean**2 * mu / (self.values + mu), axis=0, keepdims=True)
             hidden = (give + mu / problem.weights.sum()) * jnp.abs(point.coefficients.sum(0))[None]
             change += jnp.copysign(hidden, change)
-        return change, at.error
+        return Estimate(change, at.error, _UNSEEN_MARGIN * unseen.max())
 
 
 class Whitened:
@@ -224,16 +255,17 @@ class Whitened:
         rate = jnp.full(1, self.step * _SKETCH_LEAST)
         return Direction(vector * self.step / stiffness, table, objective, size, seen, rate)
 
-    def estimate(self, point: Point, at: Reading, stiffness: Array) -> tuple[Array, Array]:
-        """The change that would make the predictions exact, roughly; and the `error`."""
+    def estimate(self, point: Point, at: Reading, stiffness: Array) -> Estimate:
         model, problem = self.model, self.model.problem
         if problem.loss is None:  # As from conjugate gradients on centres.
-            u = self.precondition(at.gradient)
+            precondition = self.precondition
+            u = precondition(at.gradient)
             gap = jnp.abs(jnp.sum(at.gradient * u, axis=0)) / 2
             each = objectives(problem, at.predictions, point.coefficients**2)
             error = relative_error(problem, gap, each)
         else:
-            triangles = model.factorise(at.curvature.diagonals(), self.key)
-            u, error = model.preconditioner(triangles)(at.gradient), at.error
+            precondition = model.preconditioner(model.factorise(at.curvature.diagonals(), self.key))
+            u, error = precondition(at.gradient), at.error
         d = model.unstack(-u)
-        return model.values(d) + d.intercept[None], error
+        faithful = model.faithful(point, at.predictions, precondition)
+        return Estimate(model.values(d) + d.intercept[None], error, faithful=faithful)

@@ -12,7 +12,7 @@ from ..iteration import iterate
 from ..progress import pressed
 from ..tracing import Device, deferred
 from .problem import Outcome, Point, Problem, Settings
-from .quadratic import model_of
+from .quadratic import OnCenters, model_of
 from .risk import allowed, best_intercept, search, shortfall
 
 MAX_STEPS = 200
@@ -112,5 +112,11 @@ def solve_newton(device: Device, problem: Problem, settings: Settings) -> Outcom
     sound = jnp.isfinite(state.objective)
     point = jax.tree.map(lambda a: jnp.where(sound, a, jnp.nan), model.leave(state.point))
     objective, error = state.objective.astype(dtype), state.error.astype(dtype)
-    sound &= model.faithful(state.point) | ~jnp.isnan(settings.tol)
+    if isinstance(model, OnCenters):
+        predictions = state.values + state.point.intercept[None]
+        faithful = model.faithful(
+            state.point, predictions, model.preconditioner(state.memory.triangles)
+        )
+        # Without a step there is no preconditioner, and only an exact start has converged.
+        sound &= faithful | (state.steps == 0) | ~jnp.isnan(settings.tol)
     return Outcome(point, objective, error, converged(state) & sound, state.steps)

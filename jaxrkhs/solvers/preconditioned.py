@@ -266,14 +266,15 @@ def solve_descent(
     def measure(loop: _Loop) -> _Loop:
         point = model.unstack(loop.run.coefficients.astype(wide))
         at = model.read(point)
-        change, error = directions.estimate(point, at, loop.run.last_stiffness)
+        change, error, unseen, faithful = directions.estimate(point, at, loop.run.last_stiffness)
         softness = model.diagonal.max() / problem.reg.min()
         off = shortfall(problem, at.predictions, at.curvature, change, softness)
         default = jnp.isnan(settings.tol)
-        off = jnp.where(default, off, jnp.sqrt(share(error, settings.tol)))
+        off = jnp.where(default, jnp.maximum(off, unseen), jnp.sqrt(share(error, settings.tol)))
         excess = jnp.where(default, _MARGIN * off, off)
+        converged = (off <= 1) & jnp.isfinite(at.objective) & (faithful | ~default)
         new = loop._replace(
-            objective=at.objective, error=error, converged=(off <= 1) & jnp.isfinite(at.objective),
+            objective=at.objective, error=error, converged=converged,
             due=loop.size / jnp.clip(jnp.nan_to_num(excess), 1.3, 100), done=excess <= 1,
         )  # fmt: skip
         return like(new, loop)
@@ -291,9 +292,8 @@ def solve_descent(
     loop = _Loop(run, history, none, zero + 1, zero + 1, zero, no, none, zero + jnp.inf, no)
     loop = iterate(visit, loop, settings.max_steps, settings.label)
     point = model.unstack(loop.run.coefficients.astype(wide))
-    converged = loop.converged & (model.faithful(point) | ~jnp.isnan(settings.tol))
     history = loop.history.at[loop.passes].set(loop.objective)
     return Outcome(
-        model.leave(point), loop.objective, loop.error, converged, loop.run.steps, history,
+        model.leave(point), loop.objective, loop.error, loop.converged, loop.run.steps, history,
         loop.run._asdict(),
     ), loop.steps  # fmt: skip

@@ -18,10 +18,10 @@ from ..linalg import Curvature, Gram, LowRank, System, Triangle, conjugate_gradi
 from ..linalg.centers import round_coefficients
 from ..pairwise import count, matrix_diagonal, product, take
 from ..tracing import Device
-from .centers import hessian
+from .centers import hessian, settle
 from .exact import default_rank, keep_if_faster, low_rank
-from .problem import Point, Problem, allowance, share
-from .risk import Line, by_system, centred, objectives, relative_error
+from .problem import Point, Problem, share
+from .risk import Line, allowed, by_system, centred, objectives, relative_error
 from .span import Span
 
 _INNER_STEPS = 300  # Of conjugate gradients, for one step of Newton's method.
@@ -220,19 +220,11 @@ class OnCenters(_Model):
         alpha = round_coefficients(self.device, kernel, self.problem.centers, alpha)
         return Point(alpha, b.astype(kernel.dtype))
 
-    def faithful(self, point: Point) -> Array:
-        """Without the jitter δ, α would move by at most about δ K⁻¹ α."""
-        span, alpha = self.span, self.span.point(self.stack(point)).coefficients
-        moved = span.triangle.solve(span.triangle.jitter * self.diagonal[:, None] * alpha)
-        wide, x = (
-            dataclasses.replace(span.kernel, dtype=alpha.dtype),
-            span.sample(self.problem.weights),
-        )
-        both = product(wide, x, span.centers, jnp.hstack([alpha, moved]), careful=False)
-        values, change = jnp.split(both, 2, axis=1)
-        square = jnp.mean((values + point.intercept[None]) ** 2, axis=0)
-        allowed = allowance(values.var(axis=0), square, span.kernel.dtype)
-        return jnp.all(jnp.mean(change**2, axis=0) <= allowed**2)
+    def faithful(self, point: Point, predictions: Array, precondition: Callable) -> Array:
+        """Whether jitter and rounding leave a minimiser of this model one of the given problem."""
+        problem, u = self.problem, self.stack(point)
+        _, off = settle(self.span, problem, u, jnp.zeros_like(u), precondition)
+        return jnp.all(off <= allowed(problem, predictions) ** 2)
 
     def values(self, point: Point) -> Array:
         problem, alpha = self.problem, self.span.point(self.stack(point)).coefficients
