@@ -200,6 +200,10 @@ class Flattened:
             change = -at.curvature.times(at.gradient, 1 / (at.curvature.values + faint))
             change -= at.images[2]
         unseen = share(self._unseen(change, stiffness), allowed(problem, at.predictions))
+        if problem.intercept and problem.loss is not None:  # reg holds f back, but not b.
+            pull = problem.slopes(at.predictions) + at.curvature.times(change)
+            firmness = at.curvature.diagonals().sum(axis=0)
+            change -= jnp.where(firmness > 0, pull.sum(axis=0) / firmness, 0)[None]
         if problem.intercept:  # f and b can be wrong in ways that cancel on the rows.
             mu = (self.tail + problem.reg / stiffness)[None]
             give = jnp.sum(self.mean**2 * mu / (self.values + mu), axis=0, keepdims=True)
