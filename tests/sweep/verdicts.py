@@ -214,6 +214,8 @@ VERBS = {
     "softmax": partial(smooth, name="softmax"),
     "logistic_descent": partial(smooth, name="logistic", solver=rk.Descent()),
     "logistic_centers": partial(smooth, name="logistic", on_centers=True),
+    "huber_descent": partial(smooth, name="huber", solver=rk.Descent()),
+    "softmax_centers": partial(smooth, name="softmax", on_centers=True),
     "svm": partial(support_vectors, regression=False),
     "svr": partial(support_vectors, regression=True),
 }
