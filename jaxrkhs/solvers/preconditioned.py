@@ -168,9 +168,11 @@ def _review(run: _Run, optimizer: Any, least: Array) -> tuple[_Run, Array]:
         strikes=jnp.where(size < run.smallest / 2, 0, run.strikes),
         waited=waited,
     )
+    # Batches see J while it falls, so `best` can lie out of reach of a short pass from `safe`.
+    stuck = ~first & jnp.all(run.begun == run.safe) & (run.objective <= run.worst + rounding)
     back = run._replace(
         coefficients=run.safe, optimizer=optimizer.init(run.safe), damping=run.damping / 2,
-        table=[jnp.zeros_like(a) for a in run.table],
+        table=[jnp.zeros_like(a) for a in run.table], best=jnp.where(stuck, ceiling, run.best),
     )  # fmt: skip
     shown, run = jnp.where(sound, run.objective, run.best), select(sound, kept, back)
     return run._replace(
@@ -264,14 +266,15 @@ def solve_descent(
     def measure(loop: _Loop) -> _Loop:
         point = model.unstack(loop.run.coefficients.astype(wide))
         at = model.read(point)
-        change, error = directions.estimate(point, at, loop.run.last_stiffness)
+        change, error, unseen, faithful = directions.estimate(point, at, loop.run.last_stiffness)
         softness = model.diagonal.max() / problem.reg.min()
         off = shortfall(problem, at.predictions, at.curvature, change, softness)
         default = jnp.isnan(settings.tol)
-        off = jnp.where(default, off, jnp.sqrt(share(error, settings.tol)))
+        off = jnp.where(default, jnp.maximum(off, unseen), jnp.sqrt(share(error, settings.tol)))
         excess = jnp.where(default, _MARGIN * off, off)
+        converged = (off <= 1) & jnp.isfinite(at.objective) & (faithful | ~default)
         new = loop._replace(
-            objective=at.objective, error=error, converged=(off <= 1) & jnp.isfinite(at.objective),
+            objective=at.objective, error=error, converged=converged,
             due=loop.size / jnp.clip(jnp.nan_to_num(excess), 1.3, 100), done=excess <= 1,
         )  # fmt: skip
         return like(new, loop)
@@ -289,9 +292,8 @@ def solve_descent(
     loop = _Loop(run, history, none, zero + 1, zero + 1, zero, no, none, zero + jnp.inf, no)
     loop = iterate(visit, loop, settings.max_steps, settings.label)
     point = model.unstack(loop.run.coefficients.astype(wide))
-    converged = loop.converged & (model.faithful(point) | ~jnp.isnan(settings.tol))
     history = loop.history.at[loop.passes].set(loop.objective)
     return Outcome(
-        model.leave(point), loop.objective, loop.error, converged, loop.run.steps, history,
+        model.leave(point), loop.objective, loop.error, loop.converged, loop.run.steps, history,
         loop.run._asdict(),
     ), loop.steps  # fmt: skip

@@ -18,10 +18,10 @@ from ..linalg import Curvature, Gram, LowRank, System, Triangle, conjugate_gradi
 from ..linalg.centers import round_coefficients
 from ..pairwise import count, matrix_diagonal, product, take
 from ..tracing import Device
-from .centers import hessian
+from .centers import hessian, settle
 from .exact import default_rank, low_rank
-from .problem import Point, Problem, allowance, share
-from .risk import Line, by_system, centred, objectives, relative_error
+from .problem import Point, Problem, share
+from .risk import Line, allowed, by_system, centred, objectives, relative_error
 from .span import Span
 
 _INNER_STEPS = 300  # Of conjugate gradients, for one step of Newton's method.
@@ -92,9 +92,9 @@ class _Model:
         b = v[-1] if self.problem.intercept else jnp.zeros_like(v[0])
         return Point(v[: len(self.diagonal)], b)
 
-    def faithful(self, point: Point) -> Any:
-        """Whether a minimiser of this model is one of the problem as it was given."""
-        return True
+    def balanced(self, slopes: Array) -> Array:
+        """A softmax's slopes add up to 0. Only reg would resist what rounding leaves of that."""
+        return centred(slopes, self.problem.is_shift_invariant())
 
     def origin(self) -> Point:
         zeros = jnp.zeros((len(self.diagonal), self.problem.outputs), self.device.wide)
@@ -128,7 +128,7 @@ class OnRows(_Model):
         alpha = self.leave(point).coefficients.astype(self.device.wide)
         values = self.gram.times(alpha)
         predictions = values + point.intercept[None]
-        slopes = problem.slopes(predictions).astype(alpha.dtype)
+        slopes = self.balanced(problem.slopes(predictions).astype(alpha.dtype))
         r, curvature = slopes + problem.reg[None] * alpha, problem.curvature(predictions)
         if problem.loss is None:
             # As from ridge's other solvers, which keep Σ α = 0; anything else adds what it costs.
@@ -220,19 +220,11 @@ class OnCenters(_Model):
         alpha = round_coefficients(self.device, kernel, self.problem.centers, alpha)
         return Point(alpha, b.astype(kernel.dtype))
 
-    def faithful(self, point: Point) -> Array:
-        """Without the jitter δ, α would move by at most about δ K⁻¹ α."""
-        span, alpha = self.span, self.span.point(self.stack(point)).coefficients
-        moved = span.triangle.solve(span.triangle.jitter * self.diagonal[:, None] * alpha)
-        wide, x = (
-            dataclasses.replace(span.kernel, dtype=alpha.dtype),
-            span.sample(self.problem.weights),
-        )
-        both = product(wide, x, span.centers, jnp.hstack([alpha, moved]), careful=False)
-        values, change = jnp.split(both, 2, axis=1)
-        square = jnp.mean((values + point.intercept[None]) ** 2, axis=0)
-        allowed = allowance(values.var(axis=0), square, span.kernel.dtype)
-        return jnp.all(jnp.mean(change**2, axis=0) <= allowed**2)
+    def faithful(self, point: Point, predictions: Array, precondition: Callable) -> Array:
+        """Whether jitter and rounding leave a minimiser of this model one of the given problem."""
+        problem, u = self.problem, self.stack(point)
+        _, off = settle(self.span, problem, u, jnp.zeros_like(u), precondition)
+        return jnp.all(off <= allowed(problem, predictions) ** 2)
 
     def values(self, point: Point) -> Array:
         problem, alpha = self.problem, self.span.point(self.stack(point)).coefficients
@@ -246,7 +238,9 @@ class OnCenters(_Model):
             (problem.y, problem.weights),
             True,
         )
-        gradient = pulled + problem.reg[None] * self.span.penalised(self.stack(point))
+        gradient = self.balanced(pulled) + problem.reg[None] * self.span.penalised(
+            self.stack(point)
+        )
         g, total = self.unstack(gradient)
         gap = _gap(problem, g**2, total, self.diagonal.max())
         objective, error = _report(problem, predictions, point.coefficients**2, gap)
