@@ -119,6 +119,7 @@ def descend(
     With `optax.sgd(eta)` each step is exactly f ← f − η∇L; momentum, schedules and clipping act on
     the gradient's coefficients. With no optimizer it takes conjugate directions, each to its
     lowest point. The points at which the functional evaluates f join the centres at the start.
+    K is kept where its values are costly and it is small beside the memory.
 
     `error` is ‖∇L‖ over the larger of its values at the start and at 0. By default the steps go on
     to 1e-6 in float32 and 1e-11 in float64, or as far as rounding and 10,000 steps allow, and the
