@@ -19,8 +19,6 @@ from .span import Span
 # By default the steps go on until the typical prediction is this many times inside the allowance.
 _MARGIN = 4
 _FAR_SHARE = 1 / 16  # Of the points, that may lie beyond the centres' reach, where f + b is b.
-_JITTER_MARGIN = 2  # Off the rows, the jitter moves predictions up to this many times as far.
-_MOST_ROUNDS = 16  # A direction that needs more to shed the jitter is lost in rounding.
 
 
 def hessian(span: Span, curvature: Curvature, reg: Array) -> Callable[[Array, Any], Array]:
@@ -52,30 +50,6 @@ def preconditioner(span: Span, curvature: Curvature, reg: Array, key: Array) -> 
         jnp.arange(k),
     )
     return lambda u: lax.map(lambda pair: pair[0].solve(pair[1][:, None])[:, 0], (triangles, u.T)).T
-
-
-def settle(
-    span: Span, problem: Problem, u: Array, residual: Array, precondition: Callable
-) -> tuple[Point, Array]:
-    """`Span.settle`, with all that the jitter costs.
-
-    The jitter δ adds E = reg · δ T⁻¹ diag(K) T⁻ᵀ to the Hessian H, so without it u would move by
-    H⁻¹ (E u + E H⁻¹ E u + …). `Span.settle` counts the first term, which is far from all where
-    K(centers, centers) has eigenvalues near δ. The rest is summed as a geometric series.
-    """
-    diagonal = matrix_diagonal(span.kernel, span.centers)[:, None]
-
-    def push(u: Array) -> Array:
-        alpha, b = span.point(u)
-        return span.pull(problem.reg[None] * span.triangle.jitter * diagonal * alpha, 0 * b)
-
-    first = push(u)
-    moved = precondition(first)
-    second = push(moved)
-    ratio = share(jnp.sum(moved * second, axis=0), jnp.sum(moved * first, axis=0))
-    whole = first + second / jnp.clip(1 - ratio, 1 / _MOST_ROUNDS, 1)[None]
-    residual += _JITTER_MARGIN * whole - first
-    return span.settle(u, residual, problem.weights, problem.reg, precondition)
 
 
 @deferred(lambda problem, settings: problem.footprint)
@@ -135,8 +109,8 @@ def solve_ridge(device: Device, problem: Problem, settings: Settings) -> Outcome
     )  # fmt: skip
     # Rounding comes after the change of units, which would otherwise round again.
     b = jnp.zeros_like(u).at[-1].set(targets.level[0] * problem.intercept)
-    point, off = settle(
-        span, problem, u * targets.unit + b, _MARGIN * residual * targets.unit, precondition
+    point, off = span.settle(
+        problem, u * targets.unit + b, _MARGIN * residual * targets.unit, precondition
     )
     sampled, ended = off / targets.unit[0] ** 2, steps < settings.max_steps
     final = report(u, residual, precondition(residual), sampled, ended)

@@ -18,7 +18,7 @@ from ..linalg import Curvature, Gram, LowRank, System, Triangle, conjugate_gradi
 from ..linalg.centers import round_coefficients
 from ..pairwise import count, matrix_diagonal, product, take
 from ..tracing import Device
-from .centers import hessian, settle
+from .centers import hessian
 from .exact import default_rank, low_rank
 from .problem import Point, Problem, share
 from .risk import Line, allowed, by_system, centred, objectives, relative_error
@@ -223,7 +223,7 @@ class OnCenters(_Model):
     def faithful(self, point: Point, predictions: Array, precondition: Callable) -> Array:
         """Whether jitter and rounding leave a minimiser of this model one of the given problem."""
         problem, u = self.problem, self.stack(point)
-        _, off = settle(self.span, problem, u, jnp.zeros_like(u), precondition)
+        _, off = self.span.settle(problem, u, jnp.zeros_like(u), precondition)
         return jnp.all(off <= allowed(problem, predictions) ** 2)
 
     def values(self, point: Point) -> Array:

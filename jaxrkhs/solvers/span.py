@@ -36,7 +36,7 @@ from ..pairwise import (
 )
 from ..tracing import Device
 from ..tracing.meshes import over_rows, shards
-from .problem import Point, Problem
+from .problem import Point, Problem, share
 
 # The sketch has this many rows a centre, the more the costlier a pass is beside m³.
 _SKETCH_ROWS = (3, 8)
@@ -49,6 +49,8 @@ _SKETCH_BLOCKS = 8  # Blocks of rows that join the Gram matrix in one product.
 _LEAST_JITTER, _DERIVATIVE_JITTER = {4: 1e-12, 8: 1e-15}, {4: 1e-9, 8: 1e-15}
 _FEW_PAIRS = 2**20  # A pass over so many takes a few milliseconds in any type.
 _SAMPLED_ROWS = 256  # The effects of rounding and jitter are measured on so many rows.
+_JITTER_MARGIN = 2  # Off the rows, the jitter moves predictions up to this many times as far.
+_MOST_ROUNDS = 16  # A direction that needs more to shed the jitter is lost in rounding.
 
 
 class Span(eqx.Module):
@@ -102,17 +104,31 @@ class Span(eqx.Module):
         return self.pull(product(wide, self.centers, None, point.coefficients), point.intercept)
 
     def settle(
-        self, u: Array, residual: Array, weights: Array, reg: Array, precondition: Callable
+        self, problem: Problem, u: Array, residual: Array, precondition: Callable
     ) -> tuple[Point, Array]:
         """The point of `u` in the kernel's type; and what `residual`, rounding and jitter cost.
 
         That is the mean square of its predictions' errors, for each column, on a sample of rows.
+
+        The jitter δ adds E = reg · δ T⁻¹ diag(K) T⁻ᵀ to the Hessian H, so without it u would move
+        by H⁻¹ (E u + E H⁻¹ E u + …). The first term is far from all where K(centers, centers) has
+        eigenvalues near δ, so the rest is summed as a geometric series.
         """
         (alpha, b), wide = self.point(u), dataclasses.replace(self.kernel, dtype=self.device.wide)
         rounded = round_coefficients(self.device, self.kernel, self.centers, alpha)
         diagonal = matrix_diagonal(self.kernel, self.centers)[:, None]
-        pushed = self.pull(reg[None] * self.triangle.jitter * diagonal * alpha, jnp.zeros_like(b))
-        bias, x = self.point(precondition(pushed + residual)), self.sample(weights)
+
+        def push(coefficients: Array) -> Array:
+            force = problem.reg[None] * self.triangle.jitter * diagonal * coefficients
+            return self.pull(force, jnp.zeros_like(b))
+
+        first = push(alpha)
+        moved = precondition(first)
+        second = push(self.point(moved).coefficients)
+        ratio = share(jnp.sum(moved * second, axis=0), jnp.sum(moved * first, axis=0))
+        whole = first + second / jnp.clip(1 - ratio, 1 / _MOST_ROUNDS, 1)[None]
+        bias = self.point(precondition(_JITTER_MARGIN * whole + residual))
+        x = self.sample(problem.weights)
         exact = product(wide, x, self.centers, alpha + bias.coefficients, careful=False)
         off = product(self.kernel, x, self.centers, rounded) - exact - bias.intercept[None]
         return Point(rounded, b.astype(self.kernel.dtype)), jnp.mean(off**2, axis=0)
