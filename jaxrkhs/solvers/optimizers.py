@@ -42,29 +42,34 @@ class Momentum:
 
     The best momentum depends on the slowest direction, and a loss that is soft in places makes
     that slower than `rate` says. So where the gradient falls behind its promise, momentum grows.
+
+    Steps in such a direction fall below the rounding of the coefficients long before it is solved.
+    So the sequence ahead is kept as its lead over them, and what a step loses joins the next.
     """
 
     def init(self, coefficients: Array) -> list[Array]:
-        one = jnp.ones((), coefficients.dtype)
-        return [coefficients, jnp.int32(0), one, 0 * one, jnp.inf * one]
+        one, zeros = jnp.ones((), coefficients.dtype), jnp.zeros_like(coefficients)
+        return [zeros, zeros, jnp.int32(0), one, 0 * one, jnp.inf * one]
 
     def step(
         self, coefficients: Array, direction: Array, state: Any, value: Array, pace: Pace
     ) -> tuple[Array, Any]:
         def apply(direction: Array, state: Any, here: Array, _: Array) -> tuple[Array, Any]:
-            (ahead, steps, trust, promised, mark), batches = state, pace.batches
+            (lead, lost, steps, trust, promised, mark), batches = state, pace.batches
             least = jnp.sqrt(jnp.minimum(trust * pace.damping * pace.rate * batches, 1)) / batches
             # The share of the momentum that a step forgets: all at first, and then less and less.
             friction = jnp.maximum(least, 2 / (steps + 2 * batches))[None].astype(here.dtype)
             direction = pace.damping * direction
-            ahead += friction * (here - ahead) - direction / (friction * batches)
+            lead -= friction * lead + direction / (friction * batches)
 
             promised += friction.min()
             due = promised >= _PROMISE
             trust /= jnp.where(due & (pace.size > mark * jnp.exp(-promised)), 4, 1)
             promised, mark = jnp.where(due, 0, promised), jnp.where(due, pace.size, mark)
-            updates = (friction * (ahead - here) - direction) / (1 + friction)
-            return updates, [ahead, steps + 1, trust, promised, mark]
+            updates = (friction * lead - direction) / (1 + friction)
+            owed = updates + lost
+            taken = (here + owed) - here
+            return taken, [lead - updates, owed - taken, steps + 1, trust, promised, mark]
 
         return update(apply, coefficients, direction, state, value)
 
