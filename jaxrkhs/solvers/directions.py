@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .. import checks
+from ..iteration import select
 from ..linalg import Curvature
 from ..linalg.lapack import eigenpairs
 from ..pairwise import count, matrix, take, transposed_times
@@ -33,6 +34,7 @@ _SKETCH_MOST, _SKETCH_LEAST = 12, 0.3
 _UNSEEN_MARGIN = (
     2  # A few points on the fringe have most of the error, so the rows may understate it.
 )
+_UNSOLVED = 0.25  # Of the allowance: how far the unsolved part of Newton's step may move f.
 
 
 class Batch(NamedTuple):
@@ -71,6 +73,7 @@ class Estimate(NamedTuple):
     error: Array
     unseen: Any = 0.0  # The typical such change off the rows, over what is allowed.
     faithful: Any = True  # See `OnCenters.faithful`.
+    unsolved: Any = 0.0  # Where `change` is Newton's step: how far it may be off, in that unit.
 
 
 def table(problem: Problem, batches: int) -> list[Array]:
@@ -106,7 +109,8 @@ class Flattened:
         mean = factor @ weights / weights.sum() * problem.intercept
         inner = (factor - mean[:, None]) * weights[None] @ (factor - mean[:, None]).T
         values, vectors = eigenpairs(inner.astype(wide))
-        self.model, self.values = model, jnp.maximum(values, 0)[:, None]
+        self.model, self.low, self.key = model, low, key
+        self.values = jnp.maximum(values, 0)[:, None]
         self.features = transposed_times(factor - mean[:, None], vectors.astype(dtype))
         self.mean = (vectors.T @ mean)[:, None]
 
@@ -172,8 +176,21 @@ class Flattened:
         others = (fitted - own * change) / jnp.maximum(1 - own, _FLOOR * jnp.finfo(dtype).eps)
         return jnp.sqrt(jnp.mean(others.astype(self.values.dtype) ** 2, axis=0, where=weights > 0))
 
-    def estimate(self, point: Point, at: Reading, stiffness: Array) -> Estimate:
+    def _newton(self, point: Point, at: Reading, goal: Array) -> tuple[Array, Array, Array]:
+        """What Newton's step adds to the predictions and to b, and whether it met the `goal`."""
+        solve, memory = self.model.prepare(self.key, self.low)
+        (direction, line, solved), _ = solve(point, at, lambda _: goal, memory)
+        return line.change, direction.intercept, solved
+
+    def estimate(self, point: Point, at: Reading, stiffness: Array, last: Array | None) -> Estimate:
+        """Row by row; but from Newton's step if this is the `last` word on a run that has stalled.
+
+        Row by row, the error of a coefficient counts in full where the loss has no curvature. Yet
+        neighbours with curvature make up for it, and rounding keeps it wandering in just that way.
+        """
         problem, reg = self.model.problem, self.model.problem.reg[None]
+        allowances = allowed(problem, at.predictions)
+        rise, solved = jnp.zeros_like(point.intercept), jnp.array(False)
         # A row's r over its curvature; but a row with less than reg / k(x, x) moves f less.
         faint = reg / self.model.diagonal.max()
         if problem.loss is None:
@@ -184,7 +201,14 @@ class Flattened:
         else:
             change = -at.curvature.times(at.gradient, 1 / (at.curvature.values + faint))
             change -= at.images[2]
-        unseen = share(self._unseen(change, stiffness), allowed(problem, at.predictions))
+            if last is not None:
+                # Under `vmap` both branches run, so a step that is not wanted must end at once.
+                goal = jnp.where(last, _UNSOLVED * allowances.min() * faint.min() ** 0.5, jnp.inf)
+                rough = change, rise, solved
+                exact = lax.cond(last, lambda: self._newton(point, at, goal), lambda: rough)
+                change, rise, solved = select(exact[2], exact, rough)
+        # Far from all the rows, only b is left.
+        unseen = jnp.maximum(_UNSEEN_MARGIN * self._unseen(change, stiffness), jnp.abs(rise))
         if problem.intercept and problem.loss is not None:  # reg holds f back, but not b.
             pull = problem.slopes(at.predictions) + at.curvature.times(change)
             firmness = at.curvature.diagonals().sum(axis=0)
@@ -194,7 +218,9 @@ class Flattened:
             give = jnp.sum(self.mean**2 * mu / (self.values + mu), axis=0, keepdims=True)
             hidden = (give + mu / problem.weights.sum()) * jnp.abs(point.coefficients.sum(0))[None]
             change += jnp.copysign(hidden, change)
-        return Estimate(change, at.error, _UNSEEN_MARGIN * unseen.max())
+        return Estimate(
+            change, at.error, share(unseen, allowances).max(), unsolved=_UNSOLVED * solved
+        )
 
 
 class Whitened:
@@ -244,7 +270,7 @@ class Whitened:
         rate = jnp.full(1, self.step * _SKETCH_LEAST)
         return Direction(vector * self.step / stiffness, table, objective, size, seen, rate)
 
-    def estimate(self, point: Point, at: Reading, stiffness: Array) -> Estimate:
+    def estimate(self, point: Point, at: Reading, stiffness: Array, last: Array | None) -> Estimate:
         model, problem = self.model, self.model.problem
         if problem.loss is None:  # As from conjugate gradients on centres.
             precondition = self.precondition

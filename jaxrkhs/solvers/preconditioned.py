@@ -110,6 +110,7 @@ class _Run(NamedTuple):
     smallest: Array
     waited: Array
     strikes: Array
+    distance: Array  # The error over what is allowed, when the strikes were last pardoned.
 
 
 class _Loop(NamedTuple):
@@ -209,6 +210,7 @@ def solve_descent(
         start, optimizer.init(start), table(problem, plan.batches), none, settings.key, signature,
         start, start, zero, jnp.zeros(len(pull), dtype), least, least, zero + 1,
         worst if settings.start is None else zero + jnp.inf, worst, zero + jnp.inf, none, none,
+        zero + jnp.inf,
     )  # fmt: skip
     if saved is not None and jax.tree.map(jnp.shape, saved) == jax.tree.map(jnp.shape, run):
         run = select(resumed, saved, run)
@@ -264,28 +266,38 @@ def solve_descent(
         return loop._replace(steps=run.steps - before)
 
     def measure(loop: _Loop) -> _Loop:
-        point = model.unstack(loop.run.coefficients.astype(wide))
-        at = model.read(point)
-        change, error, unseen, faithful = directions.estimate(point, at, loop.run.last_stiffness)
+        run, default = loop.run, jnp.isnan(settings.tol)
+        point = model.unstack(run.coefficients.astype(wide))
+        at, last = model.read(point), None if plan.fixed else default & (run.strikes >= _STRIKES)
+        change, error, unseen, faithful, unsolved = directions.estimate(
+            point, at, run.last_stiffness, last
+        )
         softness = model.diagonal.max() / problem.reg.min()
         off = shortfall(problem, at.predictions, at.curvature, change, softness)
-        default = jnp.isnan(settings.tol)
-        off = jnp.where(default, jnp.maximum(off, unseen), jnp.sqrt(share(error, settings.tol)))
+        off = jnp.maximum(off, unseen) + unsolved
+        off = jnp.where(default, off, jnp.sqrt(share(error, settings.tol)))
         excess = jnp.where(default, _MARGIN * off, off)
         converged = (off <= 1) & jnp.isfinite(at.objective) & (faithful | ~default)
+        # Rounding on stiff rows hides from the gradient what flat rows still gain.
+        gaining = (unsolved > 0) & ~converged & (off < run.distance / 2)
+        pardoned = run._replace(
+            strikes=none, distance=off, damping=jnp.minimum(run.damping * 2**_STRIKES, 1)
+        )
         new = loop._replace(
+            run=select(gaining, like(pardoned, run), run),
             objective=at.objective, error=error, converged=converged,
             due=loop.size / jnp.clip(jnp.nan_to_num(excess), 1.3, 100), done=excess <= 1,
         )  # fmt: skip
         return like(new, loop)
 
+    def over(loop: _Loop) -> Array:
+        spent = loop.steps >= settings.max_steps
+        return spent if plan.fixed else spent | (loop.run.strikes >= _STRIKES)
+
     def visit(loop: _Loop) -> _Loop:
-        over = loop.steps >= settings.max_steps
-        if not plan.fixed:
-            over |= loop.run.strikes >= _STRIKES
-        wanted = over if plan.fixed else over | (loop.size <= loop.due)
+        wanted = over(loop) if plan.fixed else over(loop) | (loop.size <= loop.due)
         loop = lax.cond(wanted, measure, lambda same: same, loop)
-        done = over | loop.done
+        done = over(loop) | loop.done
         return lax.cond(done, lambda same: same, advance, loop)._replace(done=done)
 
     history, no = jnp.full(plan.entries, jnp.nan, dtype), jnp.array(False)

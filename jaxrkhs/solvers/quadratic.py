@@ -145,14 +145,20 @@ class OnRows(_Model):
         objective, error = _report(problem, predictions, alpha * values, gap)
         return Reading(predictions, r, objective, error, curvature, (image, direct, direct_image))
 
-    def prepare(self, key: Array) -> tuple[Callable[..., tuple[Step, Any]], Any]:
-        """`solve(point, reading, goal, memory)`, and the memory to begin with."""
+    def prepare(
+        self, key: Array, low: LowRank | None = None
+    ) -> tuple[Callable[..., tuple[Step, Any]], Any]:
+        """`solve(point, reading, goal, memory)`, and the memory to begin with.
+
+        `low` is an approximation of K that the caller already has.
+        """
         problem = self.problem
         if problem.small:
             inner = self._directly
         else:
-            system = problem.system(Curvature(problem.weights[:, None]))
-            low = low_rank(system, newton_rank(problem), key)
+            if low is None or problem.coupled:  # The inner matrix is rank · k a side.
+                system = problem.system(Curvature(problem.weights[:, None]))
+                low = low_rank(system, newton_rank(problem), key)
             inner = functools.partial(self._in_steps, low)
         return lambda *now: (self._solve(inner, *now[:-1]), None), None
 

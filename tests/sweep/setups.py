@@ -52,6 +52,7 @@ WHOLE = {setup: 10 * cases for setup, cases in QUICK.items()} | {
     Setup("poisson", "rational", 100, 2, F32, True): 400,
     Setup("softmax", "rbf", 60, 3, F32, True): 300,
     Setup("logistic_descent", "rbf", 100, 3, F32): 200,
+    Setup("huber_descent", "rbf", 100, 3, F32, True): 200,
     Setup("logistic_centers", "matern32", 200, 4, F32, True): 300,
     Setup("logistic_centers", "rbf", 150, 2, F64): 200,
     Setup("svm", "polynomial", 100, 3, F64): 300,

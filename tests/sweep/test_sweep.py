@@ -10,6 +10,9 @@ from tests.sweep.verdicts import FAULTS, Verdict, judge
 HARD = {
     "error off the rows": (Setup("descent", "rbf", 100, 3, F32, True), [170, 684, 771]),
     "intercept beside a large reg": (Setup("huber_descent", "rbf", 100, 3, F32, True), [168, 544]),
+    "rounding on flat rows": (Setup("huber_descent", "rbf", 100, 3, F32, True), [64, 194, 511]),
+    "gains that rounding hides": (Setup("huber_descent", "rbf", 100, 3, F32, True), [481, 560]),
+    "steps below rounding": (Setup("batches", "rbf", 120, 3, F32, True), [371]),
     "batches that see J fall": (Setup("batches", "rbf", 120, 3, F32, True), [513]),
     "jitter on flat rows": (Setup("logistic_centers", "matern32", 200, 4, F32, True), [37]),
     "jitter on close centres": (Setup("centers", "rational", 200, 4, F32, True), [1335, 1694]),
