@@ -18,7 +18,7 @@ from ..linalg import Curvature, Gram, LowRank, System, Triangle, conjugate_gradi
 from ..linalg.centers import round_coefficients
 from ..pairwise import count, matrix_diagonal, product, take
 from ..tracing import Device
-from .centers import hessian, settle
+from .centers import hessian
 from .exact import default_rank, low_rank
 from .problem import Point, Problem, share
 from .risk import Line, allowed, by_system, centred, objectives, relative_error
@@ -145,14 +145,20 @@ class OnRows(_Model):
         objective, error = _report(problem, predictions, alpha * values, gap)
         return Reading(predictions, r, objective, error, curvature, (image, direct, direct_image))
 
-    def prepare(self, key: Array) -> tuple[Callable[..., tuple[Step, Any]], Any]:
-        """`solve(point, reading, goal, memory)`, and the memory to begin with."""
+    def prepare(
+        self, key: Array, low: LowRank | None = None
+    ) -> tuple[Callable[..., tuple[Step, Any]], Any]:
+        """`solve(point, reading, goal, memory)`, and the memory to begin with.
+
+        `low` is an approximation of K that the caller already has.
+        """
         problem = self.problem
         if problem.small:
             inner = self._directly
         else:
-            system = problem.system(Curvature(problem.weights[:, None]))
-            low = low_rank(system, newton_rank(problem), key)
+            if low is None or problem.coupled:  # The inner matrix is rank · k a side.
+                system = problem.system(Curvature(problem.weights[:, None]))
+                low = low_rank(system, newton_rank(problem), key)
             inner = functools.partial(self._in_steps, low)
         return lambda *now: (self._solve(inner, *now[:-1]), None), None
 
@@ -223,7 +229,7 @@ class OnCenters(_Model):
     def faithful(self, point: Point, predictions: Array, precondition: Callable) -> Array:
         """Whether jitter and rounding leave a minimiser of this model one of the given problem."""
         problem, u = self.problem, self.stack(point)
-        _, off = settle(self.span, problem, u, jnp.zeros_like(u), precondition)
+        _, off = self.span.settle(problem, u, jnp.zeros_like(u), precondition)
         return jnp.all(off <= allowed(problem, predictions) ** 2)
 
     def values(self, point: Point) -> Array:
