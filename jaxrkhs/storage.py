@@ -1,7 +1,7 @@
 """`save` and `load`, and the file format that every later version must read.
 
-Format 1 is a `.npz` archive with no pickle in it. Its entry `jaxrkhs` is a JSON text,
-`{"format": 1, "object": VALUE}`, and its other entries are the arrays. A VALUE is null, a boolean,
+Format 2 is a `.npz` archive with no pickle in it. Its entry `jaxrkhs` is a JSON text,
+`{"format": 2, "object": VALUE}`, and its other entries are the arrays. A VALUE is null, a boolean,
 a number, a string, a list of VALUEs, or an object with a `"type"`:
 
     type                the other members
@@ -29,6 +29,8 @@ a number, a string, a list of VALUEs, or an object with a `"type"`:
                         `like`. Both map paths such as "layers.0.weight" to VALUEs. Parameters are
                         restored. Settings (static fields, and the names of classes and functions)
                         are only compared with those of `like`.
+
+Format 1 differs only in the `state` of a `Descent`: see `_from_format_1`.
 """
 
 import contextlib
@@ -54,7 +56,7 @@ from .kernels import Kernel
 from .kernels.base import release
 from .space.function import Function, FunctionalGradient
 
-FORMAT = 1
+FORMAT = 2
 _HEADER = "jaxrkhs"
 
 # These names belong to the format: they stay, whatever a class or a field comes to be called.
@@ -145,9 +147,22 @@ def load(path: str | os.PathLike[str], like: Saveable | None = None) -> Any:
                 f"{path} has format {header['format']}, which is newer than the format {FORMAT} "
                 "that this version reads. Upgrade jaxrkhs."
             )
-        return _build(header["object"], like, arrays)
+        built = _build(header["object"], like, arrays)
+        return _from_format_1(built) if header["format"] == 1 else built
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged: its description is not valid ({error!r}).") from error
+
+
+def _from_format_1(obj: Any) -> Any:
+    """There a run had no `distance`, and its own momentum kept the sequence ahead, not its lead."""
+    if not (isinstance(obj, Solution) and "strikes" in (run := obj.state or {})):
+        return obj
+    here, steps, optimizer = run["coefficients"], run["steps"], run["optimizer"]
+    momentum = [here, steps, *[run["damping"]] * 3]
+    if [(a.shape, a.dtype) for a in optimizer] == [(a.shape, a.dtype) for a in momentum]:
+        optimizer = [optimizer[0] - here, jnp.zeros_like(here), *optimizer[1:]]
+    added = {"optimizer": optimizer, "distance": jnp.full_like(run["damping"], jnp.inf)}
+    return dataclasses.replace(obj, state=run | added)
 
 
 def _read(path: Any) -> dict[str, np.ndarray]:

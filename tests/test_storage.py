@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import jaxrkhs as rk
-from tests.helpers import normal, regression
+from tests.helpers import assert_close, normal, regression
 from tests.kernels.catalogue import KERNELS, Cauchy
 
 NEEDS_LIKE = ("mapped", "own profile", "own call", "own pairwise")
@@ -146,7 +146,7 @@ def test_bad_files(path):
         rk.load(path)
     for entries, cause in [
         ({"x": np.ones(2)}, "not a jaxrkhs file"),
-        ({"jaxrkhs": json.dumps({"format": 2})}, "newer"),
+        ({"jaxrkhs": json.dumps({"format": 3})}, "newer"),
         ({"jaxrkhs": json.dumps({"format": 1, "object": {"type": "Unknown"}})}, "damaged"),
     ]:
         with open(path, "wb") as file:
@@ -179,3 +179,12 @@ def test_format_1_stays_readable():
     expected = format_1_solution()
     like = jax.tree.map(jnp.zeros_like, expected)
     assert eqx.tree_equal(rk.load(Path(__file__).with_name("format_1.npz"), like), expected)
+
+
+def test_a_descent_of_format_1_resumes_where_it_stopped():
+    """The file holds the first 6 steps of this run, and is never written again."""
+    x, y, _ = regression()
+    run = partial(rk.ridge, rk.RBF(), x, y, 0.1, solver=rk.Descent(batch_size=10), tol=0)
+    resumed = run(max_steps=7, init=rk.load(Path(__file__).with_name("format_1_descent.npz")))
+    assert resumed.steps == 13
+    assert_close(resumed.function.coefficients, run(max_steps=13).function.coefficients)
