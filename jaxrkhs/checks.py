@@ -6,15 +6,13 @@ caller gets `converged=False` or NaN instead.
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
-
-Tree = TypeVar("Tree")
 
 with jax.core.eval_context():
     _NO_TRANSFORMATION = get_opaque_trace_state()
@@ -64,7 +62,7 @@ def float_type(*trees: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if size == 8 else np.float32)
 
 
-def cast(tree: Tree, dtype: Any) -> Tree:
+def cast[Tree](tree: Tree, dtype: Any) -> Tree:
     """`tree` with its float leaves in `dtype`."""
 
     def convert(leaf: Any) -> Any:

@@ -1,7 +1,7 @@
 """The one loop behind every iterative method."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +22,6 @@ class State(Protocol):
     def done(self) -> Array: ...
 
 
-S = TypeVar("S", bound=State)
-
-
 def like(new: Any, old: Any) -> Any:
     """`new` in the types of `old`, as a loop needs its state."""
     return jax.tree.map(lambda a, b: jnp.asarray(a, jnp.result_type(b)), new, old)
@@ -35,7 +32,7 @@ def select(condition: Array, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), like(new, old), old)
 
 
-def iterate(
+def iterate[S: State](
     step: Callable[[S], S],
     state: S,
     max_steps: Any,

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,8 +13,6 @@ from jaxtyping import Array
 from tqdm import tqdm
 
 from . import checks
-
-Result = TypeVar("Result")
 
 _bars: dict[str, tqdm] = {}
 _interrupted = threading.Event()
@@ -57,7 +55,7 @@ def _show(label: str, steps: Any, total: Any, done: Any, figures: dict[str, Any]
     return np.full(done.shape, _interrupted.is_set())
 
 
-def interruptible(run: Callable[[], Result], progress: bool) -> Result:
+def interruptible[Result](run: Callable[[], Result], progress: bool) -> Result:
     """`run()`. If it shows a bar, Ctrl-C ends its loops at their next step, and then raises."""
     if not (progress and checks.eager() and threading.current_thread() is threading.main_thread()):
         return run()

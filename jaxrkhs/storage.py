@@ -85,7 +85,7 @@ _NAMES = {kind: name for name, (kind, _) in _TYPES.items()}
 _PLAIN = bool | int | float | str
 _ZIP_START = b"PK\x03\x04"
 
-Saveable = Kernel | Function | Solution
+type Saveable = Kernel | Function | Solution
 
 
 def save(path: str | os.PathLike[str], obj: Saveable) -> None:

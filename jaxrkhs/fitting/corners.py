@@ -21,7 +21,7 @@ from .implicit import Condition, Solve
 
 _FACTORISED = 3072  # Up to this many free rows are solved by themselves, and more among all rows.
 
-Parameters = tuple[Embedded, Points, Dual]
+type Parameters = tuple[Embedded, Points, Dual]
 
 
 class Roles(NamedTuple):

@@ -20,7 +20,7 @@ from ..solvers import centers
 from ..solvers.exact import Method, solve_system
 from ..solvers.problem import Outcome, Point, Problem
 
-Solve = Callable[[Any], Any]
+type Solve = Callable[[Any], Any]
 
 
 class Condition(NamedTuple):

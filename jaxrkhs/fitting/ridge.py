@@ -1,6 +1,7 @@
 """Kernel ridge regression."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -86,7 +87,7 @@ def ridge(
 
     if isinstance(method, Race) and centers is None and checks.eager():
         outcome = run(dataclasses.replace(method, finish=False))
-        stopped = outcome.steps >= method.steps or np.isnan(outcome.objective)
+        stopped = outcome.steps >= method.steps or math.isnan(outcome.objective)
         if not outcome.converged and stopped and outcome.steps < cap:
             outcome = run(Cholesky())
     else:
@@ -100,7 +101,7 @@ def ridge(
 def _needs_steps(outcome: Outcome, n: int) -> bool:
     """Whether a direct solve broke down. Steps still find a fit to a singular K that has one."""
     readable = is_small(n) and checks.known(outcome.objective)
-    return readable and bool(np.isnan(np.asarray(outcome.objective)))
+    return readable and math.isnan(np.asarray(outcome.objective))
 
 
 def _factorises(problem: Problem, settings: Settings, method: Method, shape: Any) -> bool:
@@ -119,12 +120,12 @@ def _ridge(problem: Problem, settings: Settings, method: Method, shape: tuple[in
 
 
 def _advice(request: Request, outcome: Outcome, cap: Any) -> str:
-    if np.isnan(outcome.objective):
+    if math.isnan(outcome.objective):
         _refuse_contradictions(request)
     if outcome.steps >= cap:
         return "Raise max_steps or reg, or loosen tol."
     wider = checks.wider(request.dtype)
-    if np.isnan(outcome.objective):
+    if math.isnan(outcome.objective):
         return (
             f"K + reg·I is singular or not positive definite in {request.dtype}, so the result is "
             f"NaN. Raise reg{wider}, or see whether the kernel passes check_kernel."

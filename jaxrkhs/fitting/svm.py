@@ -1,6 +1,7 @@
 """Support vector machines, for classification and regression."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -171,7 +172,7 @@ def _require_both_classes(request: Request) -> None:
 
 
 def _advice(request: Request, outcome: Outcome, cap: Any) -> str:
-    if not np.isfinite(outcome.error):
+    if not math.isfinite(outcome.error):
         return f"The kernel's values, or C times them, are not finite in {request.dtype}."
     if outcome.steps >= cap:
         return "Lower C, scale the features to about 1, raise max_steps, or loosen tol."

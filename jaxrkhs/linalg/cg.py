@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from ..iteration import iterate
 
-Vectors = Float[Array, "n k"]
+type Vectors = Float[Array, "n k"]
 
 # A restart that does not bring the true residual down by this factor has met rounding.
 _LEAST_GAIN = 0.7

@@ -17,7 +17,7 @@ from ..pairwise import as_vector, even_size, join, split, transposed_times
 from ..tracing import Device
 from .lapack import lower_factor, substitute
 
-Blocks = Callable[[Array, Array], Array]
+type Blocks = Callable[[Array, Array], Array]
 """(i, j) ↦ that tile of a matrix, for i ≥ j. What lies beyond the last row is ignored."""
 
 _WHOLE = {"cpu": 768, "gpu": 8192, "tpu": 2048}  # The largest matrix that is a single tile.

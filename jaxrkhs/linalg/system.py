@@ -24,7 +24,7 @@ from .gram import Gram, is_small
 from .lapack import lower_factor, substitute
 from .lowrank import LowRank
 
-Operator = Callable[[Array], Array]
+type Operator = Callable[[Array], Array]
 
 # Woodbury's formula cancels by λmax / shift, so its shift stays this many eps above λmax.
 _WOODBURY_FLOOR = 4
@@ -136,13 +136,15 @@ class System(eqx.Module):
         # The factor may leave this deferred function, so its shape cannot depend on the platform
         # that a program is exported for.
         size = tile_size(Device(jax.default_backend()), n)
-        roots = (jnp.sqrt(self.curvature.values) if roots is None else roots)[:, 0].astype(dtype)
-        points, roots, shift = split((self.x, roots, self.shift[:, 0].astype(dtype)), size)
+        given = jnp.sqrt(self.curvature.values) if roots is None else roots
+        points, root, shift = split(
+            (self.x, given[:, 0].astype(dtype), self.shift[:, 0].astype(dtype)), size
+        )
 
         def block(i: Array, j: Array) -> Array:
             tile = matrix(self.kernel, take(points, i), take(points, j), precise=True)
             tile = jnp.where(pressed(label, i + j), jnp.nan, tile)  # A breakdown ends it.
-            return roots[i][:, None] * tile * roots[j][None, :] + (i == j) * jnp.diag(shift[i])
+            return root[i][:, None] * tile * root[j][None, :] + (i == j) * jnp.diag(shift[i])
 
         return cholesky(block, n, size, dtype, jitter)
 

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,6 @@ from ..tracing.meshes import over_rows
 from .embedding import Embedded, Points, cost, count, take
 from .forms import COMPACT, PLAIN, UNROLLED, Form, Tiler, is_radial, scaled, typed_terms
 from .tiles import each, even_size, split
-
-Result = TypeVar("Result")
 
 # The worst error that a form may leave in a kernel value, as a share of k(x, x), by float size.
 _VALUE_ERROR = {4: 8e-5, 8: 1e-11}
@@ -43,7 +41,7 @@ _LITTLE_WORK = 2**21  # Up to here, one other form is enough.
 _WIDE_FEATURES = 5  # From here WIDE beats DIFFERENCES.
 
 
-def with_best_form(
+def with_best_form[Result](
     device: Device,
     kernel: Embedded,
     n: int,

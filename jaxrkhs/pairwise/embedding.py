@@ -1,5 +1,6 @@
 """From the user's kernel and arrays to what the engine takes: checked, with feature maps run."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from ..kernels import Kernel, Mapped, Periodic, Precomputed, Product, Radial, Sc
 from ..kernels.base import hold, release
 from ..tracing import call_afresh
 
-Points = Any
+type Points = Any
 """An array with one point a row; or, where the two sides of a sum or product of kernels see
 different features, a pair of `Points`."""
 
@@ -129,11 +130,10 @@ def _takes_indices(kernel: Kernel, x: Any) -> bool:
     if all(part.__module__.startswith(kernels.__name__) and part is not Mapped for part in parts):
         return Precomputed in parts
     point = jax.ShapeDtypeStruct(x.shape[1:], checks.float_type())
-    try:
+    with contextlib.suppress(TypeError, ValueError, IndexError):
         jax.eval_shape(lambda point: release(kernel)(point, point), point)
-    except (TypeError, ValueError, IndexError):
-        return True
-    return False
+        return False
+    return True
 
 
 def _check_rounding(kernel: Kernel, given: Any, rounded: Any, name: str) -> None:

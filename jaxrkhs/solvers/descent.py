@@ -30,7 +30,7 @@ class Vector(NamedTuple):
         return Vector(self.coefficients + t * other.coefficients, self.values + t * other.values)
 
 
-Gradient = Callable[[Vector], tuple[Array, Array]]
+type Gradient = Callable[[Vector], tuple[Array, Array]]
 """f ↦ L[f] and the coefficients of ∇L."""
 
 

@@ -31,9 +31,7 @@ _POWER_STEPS, _POWER_MARGIN = 8, 1.25  # So few steps come this close to an eige
 _FLOOR = 100  # Eigenvalues below this many eps of the largest are rounding.
 # A sketch overstates no direction by more than the first, nor understates one by the second.
 _SKETCH_MOST, _SKETCH_LEAST = 12, 0.3
-_UNSEEN_MARGIN = (
-    2  # A few points on the fringe have most of the error, so the rows may understate it.
-)
+_UNSEEN_MARGIN = 2  # A few points on the fringe have most of the error, which rows understate.
 _UNSOLVED = 0.25  # Of the allowance: how far the unsolved part of Newton's step may move f.
 
 

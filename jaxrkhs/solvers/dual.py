@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-Vector = Float[Array, " n"]
+type Vector = Float[Array, " n"]
 
 
 class Dual(NamedTuple):

@@ -55,7 +55,7 @@ class Race:
     finish: bool = True  # If not, that is left to the caller, who need not compile it beforehand.
 
 
-Method = Cholesky | CG | Race
+type Method = Cholesky | CG | Race
 
 # The largest n at which `Cholesky` beats `CG` on a typical problem with one column.
 _CROSSOVER = {"cpu": 3500, "gpu": 20000, "tpu": 8000}

@@ -32,7 +32,7 @@ _SAMPLED_ROWS = 16  # For each centre, in the preconditioner of one of several o
 # unless they have moved by the second on average.
 _TRUSTED, _STALE, _GRACE = 1.5, 1.0, 2
 
-Goal = Callable[[Array], Array]
+type Goal = Callable[[Array], Array]
 """Newton's decrement so far ↦ how much of it may be left unsolved."""
 
 

@@ -70,7 +70,8 @@ class Functional(eqx.Module):
         zero = jnp.zeros((), like.dtype)
 
         def derivative(of_h: Readings, h_at_sites: list[Array]) -> tuple[Array, Any]:
-            feeds = list(map(sites.Feed, at_sites or [None] * len(h_at_sites), h_at_sites))
+            pairs = zip(at_sites or [None] * len(h_at_sites), h_at_sites, strict=True)
+            feeds = [sites.Feed(*pair) for pair in pairs]
 
             def along(t: Array) -> tuple[Array, Any]:
                 (value, aux), points = sites.run(self.program, (t, of_h, of_f), feeds)

@@ -136,7 +136,7 @@ def _scan(equation: Any, operands: Sequence[Any], feeds: list[Feed]) -> tuple[An
 def _cond(branches: Any, operands: Sequence[Any], feeds: list[Feed]) -> tuple[Any, list[Array]]:
     supply = iter(feeds)
     calls: list[Callable[..., Any]] = [
-        functools.partial(_call, body, feeds=list(itertools.islice(supply, len(sites(body.jaxpr)))))
+        functools.partial(_call, body, feeds=list(itertools.islice(supply, len(sites(body)))))
         for body in branches
     ]
     results = lax.switch(operands[0], [lambda xs, c=call: c(xs)[0] for call in calls], operands[1:])

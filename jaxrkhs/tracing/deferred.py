@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .meshes import row_axes
 
-Types = tuple[tuple[tuple[int, ...], np.dtype], ...]
+type Types = tuple[tuple[tuple[int, ...], np.dtype], ...]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import optax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 # A custom derivative rule is an opaque closure. Those in these places capture nothing that varies,
 # so their place in the source identifies them; any other is known by identity alone.
@@ -50,8 +50,7 @@ class Program(eqx.Module):
 def stage(function: Callable[..., Any], *args: Any) -> Program:
     """Trace `function` for arrays of the shapes and types of `args`."""
     with jax.default_matmul_precision("highest"):
-        closed, shapes = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*args)
-    jaxpr = closed.jaxpr
+        jaxpr, shapes = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*args)
     rows: list[Any] = [equation.invars for equation in jaxpr.eqns] + [jaxpr.outvars]
     literals = {
         (i, j): np.asarray(atom.val, atom.aval.dtype)  # pyright: ignore[reportAttributeAccessIssue]
@@ -60,7 +59,7 @@ def stage(function: Callable[..., Any], *args: Any) -> Program:
         if isinstance(atom, Literal)
     }
     code = _Code(_fingerprint(jaxpr, with_literals=False), jax.tree.structure(shapes), jaxpr)
-    return Program(list(closed.consts), literals, code)
+    return Program(list(jaxpr.consts), literals, code)
 
 
 def call_afresh(function: Callable[..., Any], *args: Any) -> Any:
@@ -121,18 +120,16 @@ def _fingerprint(jaxpr: Jaxpr, *, with_literals: bool) -> Hashable:
 def _parameters(equation: JaxprEqn) -> Hashable:
     parameters = equation.params
     if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-        source = parameters["call_jaxpr"].jaxpr.debug_info.func_src_info
+        source = parameters["call_jaxpr"].debug_info.func_src_info
         if source.partition(" at ")[2].startswith(_PLAIN_RULES):
             return source, _freeze(parameters["call_jaxpr"])
     return _freeze(tuple(parameters.items()))
 
 
 def _freeze(value: Any) -> Hashable:
-    if isinstance(value, ClosedJaxpr):
-        # The cached program keeps these constants alive, so their ids cannot be reused.
-        return _fingerprint(value.jaxpr, with_literals=True), tuple(map(id, value.consts))
     if isinstance(value, Jaxpr):
-        return _fingerprint(value, with_literals=True)
+        # The cached program keeps these constants alive, so their ids cannot be reused.
+        return _fingerprint(value, with_literals=True), tuple(map(id, value.consts))
     if isinstance(value, tuple | list):
         return tuple(map(_freeze, value))
     return value if isinstance(value, Hashable) else id(value)
