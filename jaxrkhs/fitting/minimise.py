@@ -1,5 +1,6 @@
 """From a checked request to its solution, for the solvers that take any smooth loss."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -84,7 +85,7 @@ def _valid(problem: Problem) -> Array:
 
 def _advice(problem: Problem, outcome: Outcome, capped: Array) -> str:
     dtype = problem.kernel.dtype
-    if not np.isfinite(outcome.objective):
+    if not math.isfinite(outcome.objective):
         return (
             "J is not finite. The loss must be finite where the fit starts, at predictions of 0 "
             "or at those of init; and a Descent needs some passes to tame too large a step."
