@@ -109,8 +109,8 @@ class Tiler(eqx.Module):
             return term.guarded_profile(r2).astype(dtype)
 
         kernel = release(_in_type(self.kernel))
-        parts = [term for term, _ in terms(kernel, None)]
-        return _combine(kernel, map(value, parts, rows, columns))
+        parts = zip(terms(kernel, None), rows, columns, strict=True)
+        return _combine(kernel, (value(term, x, z) for (term, _), x, z in parts))
 
     def largest_tile(self, points: Points) -> int | None:
         """The most points a side, where a kernel's own code makes the tile and may be costly."""
