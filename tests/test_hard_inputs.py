@@ -1,12 +1,15 @@
 """Valid programs at the edges of what the package promises, each with its right answer."""
 
 import warnings
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
+from scipy.spatial.distance import pdist
 
 import jaxrkhs as rk
 from tests import oracles
@@ -199,3 +202,54 @@ def test_a_singular_kernel_interpolates_targets_in_its_span(table):
 def test_indices_of_any_integer_type(kind, x64):
     table = np.diag(np.arange(200.0))
     assert_close(rk.gram(rk.Precomputed(table), np.array([5, 127], kind)), np.diag([5, 127]))
+
+
+def far_noisy_cluster():
+    """Smooth targets, but for 40 rows far off, whose coefficients are then huge."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1600, 6))
+    y = np.sin(x[:, 0])
+    x[1:41], y[1:41] = 0.3 * x[1:41] + 9, rng.normal(size=40)
+    return x.astype(np.float32), y.astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("verb", "reg"),
+    [
+        (partial(rk.ridge, solver=rk.Descent(), max_steps=100), 0.01),
+        (partial(rk.fit, loss=optax.l2_loss), 1e-3),
+        (rk.ridge, 1e-3),
+    ],
+    ids=["descent", "newton", "cholesky"],
+)
+def test_a_small_far_cluster_with_huge_coefficients(verb, reg):
+    x, y = far_noisy_cluster()
+    expected = oracles.ridge_predictions(partial(oracles.rbf, lengthscale=2), x, y, reg, queries=x)
+    assert_predictions(verb(rk.RBF(2.0), x, y, reg=reg).predict(x), expected)
+
+
+@pytest.mark.parametrize("n", [300, 700])
+def test_the_slope_of_a_cusp_between_close_rows_under_a_long_lengthscale(n):
+    x = np.array(normal(0, n, 12))
+    x[1::2] = x[::2] + 1e-4 * np.asarray(normal(1, n // 2, 12))
+    weights, distances = np.asarray(normal(2, n, n)), np.sqrt(oracles.squared_distances(x, x))
+    slopes = (
+        -weights * np.exp(-distances / 100) / (100 * np.where(distances > 0, distances, np.inf))
+    )
+    expected = slopes.sum(axis=1, keepdims=True) * x - slopes @ x
+    found = jax.grad(lambda a: jnp.sum(weights * rk.gram(rk.Matern(0.5, 100.0), a, x)))(x)
+    assert_close(found, expected, 1e-3)
+
+
+def test_a_small_gram_matrix_is_exact_to_rounding():
+    x = (
+        np.array(normal(0, 300, 12))
+        + np.float32(8) * (np.arange(300, dtype=np.float32) % 2)[:, None]
+    )
+    assert_close(rk.gram(rk.RBF(3.0), x, x.copy()), oracles.rbf(x, x, 3.0), 4e-7)
+
+
+def test_an_outlier_does_not_hide_the_median_distance():
+    x = np.array(normal(0, 50, 3))
+    x[7] = 1e25
+    assert_close(rk.median_lengthscale(x), np.median(pdist(x.astype(float))))

@@ -214,7 +214,7 @@ def _run(
 ) -> tuple[Outcome, Array]:  # fmt: skip
     size = alpha.dtype.itemsize
     aim, tol = (jnp.where(jnp.isnan(tol), own[size], tol) for own in (_TOLERANCE, _ACCEPTED))
-    times_kernel = Gram.of(device, landscape.kernel, landscape.points).times
+    times_kernel = Gram.of(device, landscape.kernel, landscape.points).confirmed_times
     f = Vector(alpha, times_kernel(alpha))
     ends = jnp.stack([landscape.gradient(f.plus(-t, f))[1] for t in (0.0, 0.5, 1.0)], -1)
     ends = lax.stop_gradient(jnp.where(jnp.isfinite(ends), ends, 0))

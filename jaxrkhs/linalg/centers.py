@@ -1,6 +1,5 @@
 """The Gram matrix of a few centres, and coefficients on them."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,7 +24,7 @@ def factorise_span(
     device: Device, kernel: Embedded, centers: Points, jitter: Any
 ) -> tuple[Array, Triangle]:
     """K(centers, centers) in the widest type, and its factor with `jitter`, or the least above."""
-    gram = matrix(dataclasses.replace(kernel, dtype=device.wide), centers)
+    gram = matrix(kernel.widened(device), centers)
     # A centre with k(x, x) = 0 is the zero function, and any coefficient will do.
     gram = gram + jnp.diag(jnp.diagonal(gram) == 0)
     m, size = len(gram), tile_size(device, len(gram))
@@ -44,7 +43,7 @@ def round_coefficients(
     if kernel.dtype == alpha.dtype:
         return rounded
     kernel, centers, exact = lax.stop_gradient((kernel, centers, alpha))
-    info, wide = jnp.finfo(kernel.dtype), dataclasses.replace(kernel, dtype=device.wide)
+    info, wide = jnp.finfo(kernel.dtype), kernel.widened(device)
     lost = exact - lax.reduce_precision(exact, info.nexp, info.nmant)
     sizes = jnp.abs(exact) / (jnp.max(jnp.abs(exact), axis=0, keepdims=True) + info.tiny)
     _, rows = lax.top_k(-sizes.max(axis=1).astype(kernel.dtype), -(-count(centers) // _MENDERS))

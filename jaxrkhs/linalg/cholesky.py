@@ -23,7 +23,9 @@ type Blocks = Callable[[Array, Array], Array]
 _WHOLE = {"cpu": 768, "gpu": 8192, "tpu": 2048}  # The largest matrix that is a single tile.
 _LARGEST_TILE = {"cpu": 1280, "gpu": 4096, "tpu": 2048}
 _TILES = 8  # Fewer a side would waste work on the upper halves of the diagonal tiles.
-_MANY_COLUMNS = 4  # With so many for each row, a product with the inverse beats substitution.
+# With so many for each row, a product with the inverse beats substitution. It costs a digit, which
+# float32 cannot spare.
+_MANY_COLUMNS = 4
 _JITTER_GROWTH = 10.0
 _LARGEST_JITTER = 1e-2  # A matrix that needs more is not positive semi-definite.
 
@@ -70,7 +72,7 @@ class Triangle(eqx.Module):
     def _substitute(self, v: Array, transposed: bool) -> Array:
         v = v.astype(self.tiles.dtype)
         if len(self.tiles) == 1:
-            if v.shape[1] < _MANY_COLUMNS * len(v):
+            if v.shape[1] < _MANY_COLUMNS * len(v) or v.dtype != np.float64:
                 return substitute(self.tiles[0], v, transposed=transposed)
             return self._substitute(jnp.eye(len(v)), transposed) @ v
 

@@ -4,7 +4,6 @@ A small K is held whole in the widest float type. One factorisation then solves 
 which runs faster than any iteration, and compiles in a fraction of the time.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -42,8 +41,7 @@ class Gram(NamedTuple):
         """Whole if it is small, and otherwise as `kept`."""
         if not is_small(count(x)):
             return cls.kept(device, kernel, x, batches)
-        wide = dataclasses.replace(kernel, dtype=jnp.promote_types(kernel.dtype, device.wide))
-        return cls(device, kernel, x, matrix(wide, x, precise=True))
+        return cls(device, kernel, x, matrix(kernel.widened(device), x, precise=True))
 
     @classmethod
     def kept(cls, device: Device, kernel: Embedded, x: Points, batches: int = 1) -> "Gram":
@@ -66,16 +64,23 @@ class Gram(NamedTuple):
             others = None if rows is None else self.x
             return product(self.kernel, take(self.x, chosen), others, v, careful).astype(v.dtype)
 
-        if (stored := self.stored) is None:
+        if self.stored is None or careful is True:
             return fresh()
-
-        def recalled() -> Array:
-            return stored(v.reshape(len(v), -1)).reshape(v.shape).astype(v.dtype)
-
         if careful is False:
-            return recalled()[chosen]
-        if careful is not True:  # It is a solver's final check, or close to it.
-            return lax.cond(careful, fresh, lambda: recalled()[chosen])
-        image = recalled()
+            return self._recalled(v)[chosen]
+        return lax.cond(careful, fresh, lambda: self._recalled(v)[chosen])
+
+    def confirmed_times(self, v: Array) -> Array:
+        """A careful K v, from the stored K wherever a few exact rows confirm that.
+
+        It rounds otherwise than `times`, so a solver must keep to one of the two.
+        """
+        if self.stored is None:
+            return self.times(v)
+        image = self._recalled(v)
         accurate = is_accurate(self.device, self.kernel, self.x, v, image)
-        return lax.cond(accurate, lambda: image[chosen], fresh)
+        return lax.cond(accurate, lambda: image, lambda: self.times(v))
+
+    def _recalled(self, v: Array) -> Array:
+        assert self.stored is not None
+        return self.stored(v.reshape(len(v), -1)).reshape(v.shape).astype(v.dtype)

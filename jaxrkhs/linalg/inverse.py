@@ -75,7 +75,7 @@ def invert(triangle: Triangle, n: int) -> Float[Array, "n n"]:
 def widened(device: Device, tree: Any) -> Any:
     """A `System`, or anything else with an embedded `kernel`, in the widest float type."""
     tree = checks.cast(tree, device.wide)
-    return dataclasses.replace(tree, kernel=dataclasses.replace(tree.kernel, dtype=device.wide))
+    return dataclasses.replace(tree, kernel=tree.kernel.widened(device))
 
 
 def solve_and_logdet(system: System, v: Array) -> tuple[Array, Array]:

@@ -31,13 +31,13 @@ _VALUE_ERROR = {4: 8e-5, 8: 1e-11}
 _PRECISE_ERROR = {4: 1e-6, 8: 1e-11}
 # The typical error that a form may leave in K v, as a share of its spread.
 PRODUCT_ERROR = {4: 1e-4, 8: 2e-8}
-_WITNESSES, _WITNESS_WIDTH = 16, 2**17  # The rows of K v that show it, and their tiles' columns.
+_WITNESSES, _WITNESS_WIDTH = 16, 2**16  # Pairs of rows that show it, and their tiles' columns.
 
 # DIFFERENCES alone, which compiles fastest, serves up to this many features, rows, or operations.
 _FEW_FEATURES = {"cpu": 2, "gpu": 32, "tpu": 8}
 _FEW_ROWS = 4
 _TINY_WORK, _TINY_DIFFERENTIATED_WORK = 2**19, 2**14  # Its derivative has a sum for each feature.
-_LITTLE_WORK = 2**21  # Up to here, one other form is enough.
+_LITTLE_WORK = 2**21  # Up to here, an expansion may as well be in float64.
 _WIDE_FEATURES = 5  # From here WIDE beats DIFFERENCES.
 
 
@@ -61,7 +61,7 @@ def with_best_form[Result](
     guarded, work = v is not None and careful is not False, n * count(z) * cost(kernel, z)
     widest = _widest(device, kernel, z) if guarded else kernel.dtype
     if work <= _LITTLE_WORK and widest != kernel.dtype:  # That costs less than finding out.
-        kernel, guarded = dataclasses.replace(kernel, dtype=widest), False
+        kernel, guarded = kernel.widened(device), False
     parts = list(typed_terms(kernel, z))
     origins = [lax.stop_gradient(x.mean(axis=0)) if is_radial(t) else None for t, x in parts]
     candidates = _candidates(device, kernel, n, z, precise, widest)
@@ -81,7 +81,7 @@ def with_best_form[Result](
     eps = np.array([tiler.cancellation for tiler in tilers[:-1]])
     for (term, x), origin in zip(parts, origins, strict=True):
         if origin is not None and eps.any():
-            errors += _errors(*lax.stop_gradient((term, x, origin)), eps)
+            errors += _errors(*lax.stop_gradient((term, x, origin)), eps, device.differentiated)
     strict = precise | (eps < np.finfo(kernel.dtype).eps)
     accurate = errors <= np.where(strict, _PRECISE_ERROR[size], _VALUE_ERROR[size])
     if v is not None and guarded:
@@ -110,36 +110,51 @@ def _candidates(
     last = [(Form.DIFFERENCES, widest)]
     little = work <= _LITTLE_WORK
     tiny = work <= (_TINY_DIFFERENTIATED_WORK if device.differentiated else _TINY_WORK)
-    if min(n, count(z)) <= _FEW_ROWS or tiny or little and features < _WIDE_FEATURES:
+    widens = features >= _WIDE_FEATURES and device.wide == np.float64
+    if min(n, count(z)) <= _FEW_ROWS or tiny or little and not widens:
         return last
     expanded = [(Form.EXPANDED, own)] if features > _FEW_FEATURES[device.platform] else []
-    if not expanded or features < _WIDE_FEATURES or own.itemsize >= device.wide.itemsize:
+    if not (expanded and widens) or own == device.wide:
         return expanded + ([(Form.DIFFERENCES, own)] if widest != own else []) + last
     wide = [(Form.WIDE, own) if widest == own else (Form.EXPANDED, widest)]
-    return (wide if precise else expanded if little else expanded + wide) + last
+    return ([] if precise or little else expanded) + wide + last
 
 
-def _errors(term: Any, z: Array, origin: Array, eps: np.ndarray) -> Array:
+def _errors(term: Any, z: Array, origin: Array, eps: np.ndarray, differentiated: bool) -> Array:
     """For an expansion at each `eps`, a bound on a kernel value's error, as a share of k(x, x).
 
     A profile that is positive definite in every dimension is steepest at 0. Looking at it there
-    also tells a cusp, which turns an error of 1e-6 in r² into one of 1e-3, from a smooth peak.
+    also tells a cusp, which turns an error of 1e-6 in r² into one of 1e-3, from a smooth peak. The
+    slope of a cusp is no safer where all points are close, so a derivative gains nothing from that.
     """
-    reach = jnp.max(jnp.sum(scaled(term, z, origin, z.dtype) ** 2, axis=1))
+    reach = jnp.max(jnp.sum(scaled(term, z, origin, z.dtype) ** 2, axis=1), initial=differentiated)
     r2 = (1.5 * math.sqrt(z.shape[1] + 4) * eps).astype(z.dtype) * reach
     peak = term.profile(jnp.zeros_like(r2))
     return jnp.abs(term.profile(r2) / peak - 1) + r2 / 16  # The last keeps it from rounding to 0.
 
 
-def witnesses(tree: Any) -> Any:
-    """A few evenly spaced rows."""
-    return take(tree, slice(None, None, -(-count(tree) // _WITNESSES)))
+def witnesses(v: Array) -> tuple[Array, Array]:
+    """Rows that speak for K v, in two halves; and Σ v² over the stretch that each half shares out.
+
+    The first half is evenly spaced. The second has the largest v of each stretch, as a small
+    cluster with huge coefficients can hold most of the error.
+    """
+    size = -(-len(v) // _WITNESSES)
+    squares = split(v**2, size, fill="constant")
+    starts = np.arange(0, len(v), size, dtype=np.int32)
+    largest = starts + lax.argmax(squares.sum(axis=2), 1, np.int32)
+    return jnp.concatenate([starts, largest]), squares.sum(axis=1)
 
 
 def _product_noise(tiler: Tiler, z: Points, v: Array) -> Array:
-    """How many times K v magnifies independent relative errors in K, against its own spread."""
-    rows = tiler.rows(witnesses(z))
+    """How many times K v magnifies independent relative errors in K, against its own spread.
+
+    The square of that noise is the mean over i of Σⱼ Kᵢⱼ² vⱼ². One half of the `witnesses` samples
+    the i in it, and the other the j.
+    """
     v = v / jnp.maximum(jnp.max(jnp.abs(v), axis=0, keepdims=True), jnp.finfo(v.dtype).tiny)
+    chosen, masses = witnesses(v)
+    rows = tiler.rows(take(z, chosen))
 
     def moments(part: tuple[Points, Array]) -> Array:
         values = tiler.tile(rows, tiler.columns(part[0]))
@@ -149,9 +164,10 @@ def _product_noise(tiler: Tiler, z: Points, v: Array) -> Array:
         size = even_size(len(v), _WITNESS_WIDTH)
         return None, each(moments, (split(z, size), split(v, size, fill="constant"))).sum(axis=0)
 
-    squares, sums = over_rows(local, z, v)[1]
-    noise, signal = jnp.mean(squares, axis=0), jnp.var(sums, axis=0)
-    return jnp.sqrt(jnp.max(jnp.where(noise > 0, noise / signal, 0)))
+    half, with_ones = len(masses), jnp.hstack([v, jnp.ones_like(v[:, :1])])
+    squares, sums = over_rows(local, z, with_ones)[1]
+    noise = jnp.maximum(squares[:half, :-1].mean(axis=0), squares[half:, -1] @ masses / len(v))
+    return jnp.sqrt(jnp.max(jnp.where(noise > 0, noise / sums[:half, :-1].var(axis=0), 0)))
 
 
 @jax.custom_batching.custom_vmap

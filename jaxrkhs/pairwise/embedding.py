@@ -13,7 +13,7 @@ import numpy as np
 from .. import checks, kernels
 from ..kernels import Kernel, Mapped, Periodic, Precomputed, Product, Radial, Scaled, Sum
 from ..kernels.base import hold, release
-from ..tracing import call_afresh
+from ..tracing import Device, call_afresh
 
 type Points = Any
 """An array with one point a row; or, where the two sides of a sum or product of kernels see
@@ -31,6 +31,10 @@ class Embedded:
     kernel: Kernel
     dtype: np.dtype = eqx.field(static=True)
     x64: bool = eqx.field(static=True)  # The user's setting, in which the user's own code runs.
+
+    def widened(self, device: Device) -> "Embedded":
+        """The same kernel, evaluated in the widest float type."""
+        return dataclasses.replace(self, dtype=np.promote_types(self.dtype, device.wide))
 
 
 def admit(kernel: Kernel, *others: Any, **points: Any) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """K(x, z) v, tile by tile."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from .. import checks
 from ..tracing import Device, deferred
 from ..tracing.meshes import across, row_axes
 from .choice import PRODUCT_ERROR, with_best_form, witnesses
@@ -133,9 +133,10 @@ def stored_product(device: Device, kernel: Embedded, x: Points) -> Callable[[Arr
 
 def is_accurate(device: Device, kernel: Embedded, x: Points, v: Array, image: Array) -> Array:
     """Whether `image` is as close to K(x, x) v as a careful product, going by a few rows."""
-    wide = dataclasses.replace(kernel, dtype=jnp.promote_types(kernel.dtype, device.wide))
-    exact = product(wide, witnesses(x), x, v.astype(kernel.dtype))
-    off = jnp.sqrt(jnp.mean((witnesses(image) - exact) ** 2, axis=0))
+    v, image = v.astype(kernel.dtype).reshape(len(v), -1), image.reshape(len(v), -1)
+    rows, _ = witnesses(v / checks.magnitude(v))
+    exact = product(kernel.widened(device), take(x, rows), x, v)
+    off = jnp.sqrt(jnp.mean((image[rows] - exact) ** 2, axis=0))
     return jnp.all(off <= PRODUCT_ERROR[kernel.dtype.itemsize] * exact.std(axis=0))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
+from .. import checks
 from ..kernels import Linear
 from ..pairwise import admit
 from ..tracing import compiled
@@ -30,20 +31,22 @@ def median_lengthscale(x: ArrayLike) -> Float[Array, ""]:
 @compiled(gather=True)
 def _median(x: Array) -> Array:
     x = given = x.reshape(len(x), -1)
-    extents = jnp.max(jnp.abs(x - x[:1]), axis=1)
-    unit = lax.stop_gradient(jnp.where(extents.max() == 0, 1, extents.max()))
     if len(x) > _SAMPLE:  # With the farthest row, so that two differ if any do.
         sample = np.random.default_rng(0).choice(len(x), _SAMPLE - 2, replace=False)
-        x = jnp.vstack([x[:1], x[sample], x[jnp.argmax(extents)][None]])
+        farthest = jnp.argmax(jnp.max(jnp.abs(x - x[:1]), axis=1))
+        x = jnp.vstack([x[:1], x[sample], x[farthest][None]])
 
-    def squares(row: Array) -> Array:
-        return jnp.sum(((x - row[None]) / unit) ** 2, axis=1)
+    def distances(row: Array) -> Array:
+        differences = x.T - row[:, None]
+        unit = checks.magnitude(differences)  # One for each pair, so that no square is lost.
+        squares = jnp.sum((differences / unit) ** 2, axis=0)
+        return jnp.where(squares > 0, unit[0] * jnp.sqrt(jnp.where(squares > 0, squares, 1)), 0)
 
-    found = lax.map(jax.checkpoint(squares), x).ravel()  # Each pair twice, which moves no median.
+    found = lax.map(jax.checkpoint(distances), x).ravel()  # Each pair twice: it moves no median.
     equal = jnp.sum(found == 0)
     middle = _ranked(found, (len(found) + equal) // 2 + jnp.array([-1, 0]))
-    median = jnp.sqrt(jnp.where(equal < len(found), middle, 1)).mean()
-    return jnp.where(jnp.isfinite(given).all(), unit * median, jnp.nan)
+    median = jnp.where(equal < len(found), jnp.sum(middle / 2), 1)
+    return jnp.where(jnp.isfinite(given).all(), median, jnp.nan)
 
 
 def _ranked(values: Float[Array, " n"], ranks: Array) -> Array:

@@ -100,7 +100,7 @@ class Span(eqx.Module):
 
     def weights(self, point: Point) -> Array:
         """The inverse of `point`: u = Tᵀ α, by way of T⁻¹ K α."""
-        wide = dataclasses.replace(self.kernel, dtype=self.device.wide)
+        wide = self.kernel.widened(self.device)
         return self.pull(product(wide, self.centers, None, point.coefficients), point.intercept)
 
     def settle(
@@ -114,7 +114,7 @@ class Span(eqx.Module):
         by H⁻¹ (E u + E H⁻¹ E u + …). The first term is far from all where K(centers, centers) has
         eigenvalues near δ, so the rest is summed as a geometric series.
         """
-        (alpha, b), wide = self.point(u), dataclasses.replace(self.kernel, dtype=self.device.wide)
+        (alpha, b), wide = self.point(u), self.kernel.widened(self.device)
         rounded = round_coefficients(self.device, self.kernel, self.centers, alpha)
         diagonal = matrix_diagonal(self.kernel, self.centers)[:, None]
 

@@ -5,7 +5,6 @@ Rows that are far from moving drop out, and their values go stale. When the rest
 audit computes f afresh on all rows. Only an audit ends the solve.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -105,7 +104,7 @@ class _Solver(NamedTuple):
 
     def afresh(self, alpha: Vector, small: bool) -> Vector:
         """K α, in the widest type wherever a small change in it would change the gap."""
-        wide = dataclasses.replace(self.kernel, dtype=self.device.wide)
+        wide = self.kernel.widened(self.device)
 
         def times(kernel: Embedded, wanted: Array) -> Vector:
             return sparse_product(self.device, kernel, self.x, self.x, alpha, wanted)

@@ -1,6 +1,5 @@
 """Making a function small: choosing centres, and projecting on their span."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -51,7 +50,7 @@ def project(f: Function, centers: ArrayLike) -> Function:
 @compiled
 @deferred(lambda kernel, own, centers, alpha: count(centers) * (count(centers) + len(alpha)))
 def _project(device: Device, kernel: Embedded, own: Points, centers: Points, alpha: Array) -> Array:
-    values = product(dataclasses.replace(kernel, dtype=device.wide), centers, own, alpha)
+    values = product(kernel.widened(device), centers, own, alpha)
     gram, triangle = factorise_span(device, kernel, centers, _JITTER[kernel.dtype.itemsize])
     coefficients = lax.custom_linear_solve(
         lambda v: gram @ v + triangle.jitter * jnp.diagonal(gram)[:, None] * v,
