@@ -23,6 +23,7 @@ QUICK = {
 
 WHOLE = {setup: 10 * cases for setup, cases in QUICK.items()} | {
     Setup("values", "rbf", 4, 3, F32): 200,
+    Setup("values", "matern12", 200, 18, F32): 100,
     Setup("values", "matern12", 512, 8, F32): 100,
     Setup("values", "matern32", 1025, 40, F32): 60,
     Setup("values", "periodic", 1024, 3, F32): 40,
@@ -34,6 +35,8 @@ WHOLE = {setup: 10 * cases for setup, cases in QUICK.items()} | {
     Setup("ridge", "matern12", 5, 1, F32, True): 400,
     Setup("ridge", "polynomial", 100, 4, F32): 500,
     Setup("ridge", "sum", 100, 1, F64, True): 500,
+    Setup("ridge", "matern32", 200, 18, F32, True): 100,
+    Setup("ridge", "rbf", 200, 18, F64): 100,
     Setup("ridge", "rbf", 768, 8, F32): 60,
     Setup("ridge", "rbf", 769, 8, F32, True): 100,
     Setup("ridge", "matern32", 2049, 3, F32): 15,
@@ -45,9 +48,11 @@ WHOLE = {setup: 10 * cases for setup, cases in QUICK.items()} | {
     Setup("centers", "matern32", 300, 2, F64): 300,
     Setup("centers", "rbf", 1025, 8, F32): 50,
     Setup("descent", "rbf", 100, 3, F32, True): 300,
+    Setup("descent", "rbf", 1025, 6, F32): 25,
     Setup("batches", "matern32", 100, 3, F32): 200,
     Setup("logistic", "matern32", 100, 2, F64): 400,
     Setup("logistic", "rbf", 769, 8, F32, True): 40,
+    Setup("logistic", "rbf", 1025, 6, F32, True): 25,
     Setup("huber", "rbf", 100, 3, F32, True): 400,
     Setup("poisson", "rational", 100, 2, F32, True): 400,
     Setup("softmax", "rbf", 60, 3, F32, True): 300,
