@@ -18,8 +18,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 # A custom derivative rule is an opaque closure. Those in these places capture nothing that varies,
 # so their place in the source identifies them; any other is known by identity alone.
+_MATHEMATICS = "lax", "nn", "numpy", "ops", "scipy", "third_party"
 _PLAIN_RULES = (
-    *(os.path.join(jax.__path__[0], "_src", part, "") for part in ("lax", "nn", "numpy", "scipy")),
+    *(os.path.join(jax.__path__[0], "_src", part, "") for part in _MATHEMATICS),
     os.path.join(optax.__path__[0], ""),
     os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
 )

@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import jaxrkhs as rk
+from jaxrkhs.tracing import stage
 from tests import oracles
 from tests.fitting import risk_oracle
 from tests.fitting.risk_oracle import minimiser
@@ -213,6 +214,22 @@ def test_what_a_loss_captures_is_never_stale_and_never_recompiles():
         solution = rk.fit(rk.RBF(0.8), x, y, loss, 0.3, **extra)
     assert not seen
     assert_minimal(solution, risk_oracle.huber, x, y, 0.3, lengthscale=0.8, **extra)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda p: optax.softmax_cross_entropy_with_integer_labels(p, jnp.int32(1)),
+        lambda p: optax.safe_softmax_cross_entropy(p, p),
+        lambda p: optax.sigmoid_binary_cross_entropy(p, p),
+        lambda p: jax.nn.softmax(jax.nn.relu(p)) + jnp.logaddexp(p, 0) + jnp.sinc(p),
+        lambda p: jax.scipy.special.xlogy(p, p) + jax.scipy.special.fresnel(p)[0],
+    ],
+)
+def test_the_libraries_own_derivative_rules_make_no_new_program(function):
+    """JAX moves them between its modules, and a loss with an unknown one compiles on every call."""
+    first, second = (jax.tree.structure(stage(function, jnp.ones(3))) for _ in range(2))
+    assert first == second
 
 
 def test_bad_arguments():
