@@ -58,4 +58,5 @@ def dense_ridge(lengthscale, x, y, reg, z):
     """The predictions at `z` of a ridge fit."""
     factor = jax.scipy.linalg.cho_factor(dense_rbf(x, x, lengthscale) + reg * jnp.eye(len(x)))
     coefficients = jax.scipy.linalg.cho_solve(factor, y)
-    return jnp.dot(dense_rbf(z, x, lengthscale), coefficients, precision="highest")
+    precision = None if jax.default_backend() == "cpu" else "highest"  # It would slow a CPU.
+    return jnp.dot(dense_rbf(z, x, lengthscale), coefficients, precision=precision)

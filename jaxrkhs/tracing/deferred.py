@@ -182,7 +182,10 @@ def _mesh() -> Any:
 
 @contextlib.contextmanager
 def _setting(platform: str) -> Iterator[None]:
-    with jax.enable_x64(platform != "tpu"), jax.default_matmul_precision("highest"):
+    # A CPU's default is full precision. Asked for more, XLA sums a product with a vector one term
+    # at a time, which is five times as slow and no more accurate.
+    precision = "default" if platform == "cpu" else "highest"
+    with jax.enable_x64(platform != "tpu"), jax.default_matmul_precision(precision):
         yield
 
 
