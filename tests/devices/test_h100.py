@@ -41,7 +41,7 @@ gpu_device_info {{{" ".join(f"{key}: {value}" for key, value in CARD.items())}}}
 
 def for_h100(function, *args):
     card = topologies.get_topology_desc("h100", "cuda", target_config=TARGET, topology="1x1x1")
-    place = jax.sharding.SingleDeviceSharding(card.devices[0])
+    place = jax.sharding.make_single_device_sharding(card.devices[0])
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), args)
     return jax.jit(function).lower(*shapes).compile()
 
