@@ -21,7 +21,7 @@ def pair_steps(
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         alpha, residual, steps, _ = state
-        above, below = dual._replace(y=0).slopes(alpha, residual)
+        above, below = dual._replace(y=jnp.zeros_like(alpha)).slopes(alpha, residual)
         i = _near_argmax(-above)
         drop = below - _at(above, i)
         bend = jnp.maximum(_at(diagonal, i) + diagonal - 2 * _at(gram, i), flattest)
