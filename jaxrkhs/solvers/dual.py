@@ -61,10 +61,10 @@ class Dual(NamedTuple):
 
     def feasible(self, alpha: Vector, intercept: bool) -> Vector:
         """`alpha` inside its bounds. For Σ α = 0 the heavier sign shrinks."""
-        alpha = jnp.clip(alpha, self.lower, self.upper)
+        eps, alpha = jnp.finfo(alpha.dtype).eps, jnp.clip(alpha, self.lower, self.upper)
         if not intercept:
             return alpha
-        excess, rounding = alpha.sum(), 4 * jnp.finfo(alpha.dtype).eps * jnp.abs(alpha).sum()
+        excess, rounding = alpha.sum(), 4 * eps * jnp.abs(alpha).sum()
         heavy = jnp.where(alpha * jnp.sign(excess) > 0, alpha, 0)
         shrunk = alpha - heavy * jnp.minimum(excess / heavy.sum(), 1)
         return jnp.where(jnp.abs(excess) > rounding, shrunk, alpha)

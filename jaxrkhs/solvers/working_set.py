@@ -89,7 +89,9 @@ class _Solver(NamedTuple):
         )  # fmt: skip
         rounds = iterate(self.round, rounds, settings.max_steps)
 
-        alpha, values = rounds.alpha, self.afresh(rounds.alpha, n < len(block))
+        # Rounding can take one half of a pair step, and the gap is a bound only while Σ α = 0.
+        alpha = dual.feasible(rounds.alpha, self.intercept).astype(rounds.alpha.dtype)
+        values = self.afresh(alpha, n < len(block))
         b = self.best_intercept(alpha, *dual.slopes(alpha, values))
         b = b.astype(alpha.dtype).astype(b.dtype)
         objective = jnp.sum(dual.losses(values + b) + alpha * values / 2)

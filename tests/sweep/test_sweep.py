@@ -12,6 +12,7 @@ HARD = {
     "intercept beside a large reg": (Setup("huber_descent", "rbf", 100, 3, F32, True), [168, 544]),
     "rounding on flat rows": (Setup("huber_descent", "rbf", 100, 3, F32, True), [64, 194, 511]),
     "gains that rounding hides": (Setup("huber_descent", "rbf", 100, 3, F32, True), [481, 560]),
+    "a sum that drifts": (Setup("svm", "rbf", 100, 3, F32, True), [286]),
     "steps below rounding": (Setup("batches", "rbf", 120, 3, F32, True), [371]),
     "batches that see J fall": (Setup("batches", "rbf", 120, 3, F32, True), [513]),
     "jitter on flat rows": (Setup("logistic_centers", "matern32", 200, 4, F32, True), [37]),
