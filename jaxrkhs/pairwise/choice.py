@@ -36,6 +36,7 @@ _WITNESSES, _WITNESS_WIDTH = 16, 2**16  # Pairs of rows that show it, and their 
 # DIFFERENCES alone, which compiles fastest, serves up to this many features, rows, or operations.
 _FEW_FEATURES = {"cpu": 2, "gpu": 32, "tpu": 8}
 _FEW_ROWS = 4
+_FEW_LONG_ROWS = 64  # With many features, expanding so few points costs more than their pairs do.
 _TINY_WORK, _TINY_DIFFERENTIATED_WORK = 2**19, 2**14  # Its derivative has a sum for each feature.
 _LITTLE_WORK = 2**21  # Up to here, an expansion may as well be in float64.
 _WIDE_FEATURES = 5  # From here WIDE beats DIFFERENCES.
@@ -111,7 +112,8 @@ def _candidates(
     little = work <= _LITTLE_WORK
     tiny = work <= (_TINY_DIFFERENTIATED_WORK if device.differentiated else _TINY_WORK)
     widens = features >= _WIDE_FEATURES and device.wide == np.float64
-    if min(n, count(z)) <= _FEW_ROWS or tiny or little and not widens:
+    rows = _FEW_LONG_ROWS if little and features > UNROLLED else _FEW_ROWS
+    if min(n, count(z)) <= rows or tiny or little and not widens:
         return last
     expanded = [(Form.EXPANDED, own)] if features > _FEW_FEATURES[device.platform] else []
     if not (expanded and widens) or own == device.wide:
