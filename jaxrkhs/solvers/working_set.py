@@ -80,7 +80,7 @@ class _Solver(NamedTuple):
         return iterate(self.epoch, state, self.settings.max_steps, self.settings.label)
 
     def epoch(self, state: _Audit) -> _Audit:
-        """Rounds and then an audit. The first has only the audit, of the start."""
+        """Rounds and then an audit. The first is only an audit, which makes the start feasible."""
         n, dual, settings = len(state.alpha), self.dual, self.settings
         block = jnp.full(block_size(n, cost(self.kernel, self.x)), n, jnp.int32)
         rounds = _Rounds(
@@ -229,8 +229,7 @@ def solve_duals(
     def solve(column: tuple[Dual, Vector]) -> _Audit:
         dual, start = column
         wide = jax.tree.map(lambda a: a.astype(device.wide), dual)
-        solver = _Solver(device, kernel, x, wide, intercept, settings)
-        return solver.solve(dual.feasible(start, intercept))
+        return _Solver(device, kernel, x, wide, intercept, settings).solve(start)
 
     found, dtype = lax.map(solve, (duals, start)), kernel.dtype
     alpha = jnp.where(jnp.isfinite(found.error)[:, None], found.alpha, jnp.nan)
